@@ -1,0 +1,203 @@
+"""The text backend protocol: the primitives on which the runtime builds everything else."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .cancellation import CancellationToken
+from .checks import integer
+from .documents import Record
+from .sampling import Sampling
+
+Logits: TypeAlias = NDArray[np.float32]
+Pooling: TypeAlias = Literal["mean", "cls", "last"]
+
+MAX_CONTEXT = 2**24
+MAX_BRANCHES = 256
+MAX_BATCH = 8192
+
+
+class Identity(Record, frozen=True):
+    """What computes the logits: the weights, and the engine down to its build."""
+
+    model: str
+    """The digest of the weights. For a single file, its SHA-256."""
+    backend: str
+    engine: str
+    """The engine's name and version."""
+    build: str
+    """A digest of whatever else decides the engine's arithmetic, such as its CPU features."""
+
+
+class Placement(Record, frozen=True):
+    """Where a model runs."""
+
+    devices: tuple[str, ...]
+    threads: int
+    gpu_blocks: int = 0
+
+
+class Topology(Record, frozen=True):
+    """The shape of a model."""
+
+    architecture: str
+    blocks: int
+    width: int
+    heads: int
+    kv_heads: int
+
+
+class ModelInfo(Record, frozen=True):
+    """The facts about a loaded model."""
+
+    identity: Identity
+    placement: Placement
+    topology: Topology
+    vocabulary_size: int
+    trained_context: int
+    end_tokens: tuple[int, ...]
+    """The tokens that end a generation."""
+    bos_token: int | None = None
+    eos_token: int | None = None
+    adds_bos: bool = False
+    """Whether the model expects a text to start with its BOS token."""
+    closing_token: int | None = None
+    """The token that the model expects after a text to embed, such as BERT's ``[SEP]``."""
+    pooling: Pooling | None = None
+    """How the model pools embeddings, if it says."""
+
+
+class Allocation(Record, frozen=True):
+    """The size of a context."""
+
+    context: int
+    """The tokens that each branch can hold."""
+    branches: int = 1
+    batch: int = 256
+    """The most rows in one decode call."""
+
+    def __post_init__(self) -> None:
+        self._check("context", integer, 1, MAX_CONTEXT)
+        self._check("branches", integer, 1, MAX_BRANCHES)
+        self._check("batch", integer, 1, MAX_BATCH)
+
+
+class Row(NamedTuple):
+    """One token to decode."""
+
+    token: int
+    branch: int
+    position: int
+    wants_logits: bool
+
+
+class Marker(NamedTuple):
+    """A token that gives a prompt its structure, such as ``<|im_end|>`` or ``<tool_call>``."""
+
+    token: int
+    spelling: bytes
+    control: bool
+    """False if plain tokenization produces it as well."""
+    strips_left: bool = False
+    strips_right: bool = False
+
+
+class Vocabulary(Protocol):
+    """Bytes to tokens and back. Safe to use from several threads."""
+
+    @property
+    def markers(self) -> Sequence[Marker]: ...
+
+    def tokenize(self, data: bytes, *, continues: bool = False) -> list[int]:
+        """Tokenize plain text, adding no BOS and producing no control token.
+
+        ``continues`` says that the text follows other text, so that a tokenizer which starts a
+        text with a space must not. Bytes that have no token raise InvalidInput.
+        """
+
+    def piece(self, token: int) -> bytes:
+        """A token's exact bytes; for a control token, its spelling."""
+
+    def chat_template(self, name: str | None = None) -> str | None:
+        """The Jinja source of the default template or a named one, if the model has it."""
+
+
+class Context(Protocol):
+    """The cached state of several branches, numbered from 0. One caller at a time.
+
+    A call that raises InvalidInput changed nothing. After BackendError, the branches involved may
+    hold anything past their old length, so truncate or drop them. Any other error means that the
+    state is unknown.
+    """
+
+    def decode(self, rows: Sequence[Row]) -> Logits:
+        """Append the rows, each at its branch's next position.
+
+        Returns a new array with one line of logits for each row that wants them, in order.
+        """
+
+    def truncate(self, branch: int, length: int) -> bool:
+        """Keep the first ``length`` tokens, or return False and change nothing."""
+
+    def copy(self, source: int, target: int) -> None:
+        """Make ``target`` hold what ``source`` holds."""
+
+    def drop(self, branch: int) -> None:
+        """Empty a branch."""
+
+    def save(self, branch: int) -> bytes: ...
+
+    def load(self, branch: int, state: bytes) -> None:
+        """Restore what ``save`` gave for this model and allocation. The caller vouches for it."""
+
+    def close(self) -> None:
+        """Free the context. This may be repeated, and may overlap a call in another thread."""
+
+
+@runtime_checkable
+class TextModel(Protocol):
+    """Loaded weights, shared by any number of contexts."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+    def open(self, allocation: Allocation) -> Context: ...
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Embedding(Protocol):
+    """Optional: a model that can pool its final hidden states."""
+
+    def embed(
+        self, texts: Sequence[Sequence[int]], pooling: Pooling, cancel: CancellationToken | None
+    ) -> NDArray[np.float32]:
+        """One vector for each token sequence, not normalised."""
+
+
+class Draw(NamedTuple):
+    """A drawn token, and the distribution that it came from."""
+
+    token: int
+    candidates: NDArray[np.int32]
+    probabilities: NDArray[np.floating]
+
+
+class SamplerChain(Protocol):
+    """An engine's own sampler. Its state is out of reach: it cannot be saved or rewound."""
+
+    def draw(self, logits: Logits) -> Draw:
+        """Draw a token and count it as taken."""
+
+
+@runtime_checkable
+class NativeSampling(Protocol):
+    """Optional: a model whose engine can run a sampling plan itself."""
+
+    def sampler_chain(self, plan: Sampling, history: Sequence[int]) -> SamplerChain: ...
