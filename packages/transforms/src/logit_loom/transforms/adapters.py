@@ -1,0 +1,43 @@
+"""Logits processors from other libraries, as transforms.
+
+Whatever state a processor keeps in itself is out of our reach, so it is not rolled back.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from logit_loom.core import Unsupported
+
+from .stages import Stage
+from .step import Step
+
+Processor = Callable[[Any, Any], Any]
+
+
+def from_transformers(processor: Processor, *, id: str | None = None) -> Stage:
+    """Wrap a Hugging Face ``LogitsProcessor`` or ``LogitsProcessorList``, as a batch of one."""
+    try:
+        import torch
+    except ImportError:
+        raise Unsupported(
+            "Hugging Face logits processors need torch; install logit-loom-transforms[transformers]"
+        ) from None
+
+    def adapted(step: Step) -> Any:
+        history = torch.from_numpy(step.history.astype(np.int64))
+        with torch.no_grad():
+            scores = processor(history[None], torch.from_numpy(step.logits)[None])
+        return scores[0].float().cpu().numpy()
+
+    return _stage(adapted, processor, id)
+
+
+def from_llama_cpp(processor: Processor, *, id: str | None = None) -> Stage:
+    """Wrap a llama-cpp-python logits processor: ``(input_ids, scores) -> scores`` on arrays."""
+    return _stage(lambda step: processor(step.history, step.logits), processor, id)
+
+
+def _stage(adapted: Callable[[Step], Any], processor: Any, id: str | None) -> Stage:
+    return Stage(adapted, id=id, name=Stage(processor).name)

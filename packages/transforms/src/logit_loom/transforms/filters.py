@@ -1,0 +1,56 @@
+"""Truncation filters. Each takes logits and gives the indices that survive, in any order.
+
+Their edge cases are llama.cpp's, against which the tests hold them.
+"""
+
+import math
+
+import numpy as np
+
+from logit_loom.core.backend import Logits
+
+from .ranking import Indices, best, entropy, softmax
+
+
+def top_k(logits: Logits, k: int) -> Indices:
+    return best(logits, k)
+
+
+def top_p(logits: Logits, p: float) -> Indices:
+    """The fewest best tokens whose probabilities add up to ``p``."""
+    probabilities = softmax(logits)
+    count = 256  # The nucleus is usually small, so avoid sorting the vocabulary.
+    while True:
+        ranked = best(logits, count)
+        total = probabilities[ranked].cumsum(dtype=np.float64)
+        if total[-1] >= p or count >= logits.size:
+            return ranked[: total.searchsorted(p) + 1]
+        count *= 4
+
+
+def min_p(logits: Logits, p: float) -> Indices:
+    """The tokens at least ``p`` times as likely as the best."""
+    return np.flatnonzero(logits >= logits.max() + math.log(p))
+
+
+def typical_p(logits: Logits, p: float) -> Indices:
+    """The tokens whose surprisal is nearest the entropy, until their probabilities pass ``p``."""
+    probabilities = softmax(logits)
+    with np.errstate(divide="ignore"):
+        distance = np.abs(np.log(probabilities) + entropy(probabilities))
+    ranked = distance.argsort(kind="stable")
+    return ranked[: probabilities[ranked].cumsum(dtype=np.float64).searchsorted(p, "right") + 1]
+
+
+def top_n_sigma(logits: Logits, n: float) -> Indices:
+    """The tokens within ``n`` standard deviations of the best logit. Masked ones do not count."""
+    deviation = logits[logits > -np.inf].std(dtype=np.float64)
+    return np.flatnonzero(logits >= logits.max() - n * deviation)
+
+
+def xtc(logits: Logits, threshold: float) -> Indices:
+    """All tokens below the ``threshold`` probability, and the least likely of those above it."""
+    above = np.flatnonzero((softmax(logits) >= threshold) & (logits > -np.inf))
+    kept = np.ones(logits.size, bool)
+    kept[above[best(logits[above], above.size)[:-1]]] = False
+    return np.flatnonzero(kept)

@@ -1,0 +1,67 @@
+"""Observers: functions that see each token after the model has taken it."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from logit_loom.core import CallbackError, StageRecord, checks
+
+from .measures import Logprob, Metrics
+from .stages import MAX_STAGES, Stage, as_stage, call, record
+
+
+class Event(NamedTuple):
+    """One generated token."""
+
+    token: int | None
+    """None in the last event of a stream, which observers do not see."""
+    piece: bytes
+    """The token's exact bytes, which may be part of a character."""
+    position: int
+    """The token's place in the history, the prompt included."""
+    text: str = ""
+    """Text that is safe to show now: whole characters that no stop sequence can claim."""
+    logprob: Logprob | None = None
+    metrics: Metrics | None = None
+
+
+Observer: TypeAlias = Stage | Callable[[Event], object]
+
+
+class Observers:
+    """Observers in order. One asks to stop by returning True; any other result is ignored."""
+
+    def __init__(self, observers: Iterable[Observer]) -> None:
+        self._stages = [as_stage(o) for o in checks.sequence("observers", observers, MAX_STAGES)]
+        self._calls = 0
+        self._stopped: set[int] = set()
+
+    @property
+    def records(self) -> tuple[StageRecord, ...]:
+        return tuple(
+            record(stage, min(self._calls, stage.max_calls), stopped=place in self._stopped)
+            for place, stage in enumerate(self._stages)
+        )
+
+    def notify(self, event: Event) -> bool:
+        """Tell every observer, and return whether any asked to stop.
+
+        Neither a stop nor an error hides the event from those behind it. The first error is
+        raised once all have been told.
+        """
+        calls, self._calls, self._stopped = self._calls, self._calls + 1, set()
+        errors = []
+        for place, stage in enumerate(self._stages):
+            try:
+                answer = call(stage, f"observer {place}", calls, event)
+            except CallbackError as error:
+                errors.append(error)
+            else:
+                if answer is True or answer is np.True_:
+                    self._stopped.add(place)
+        if errors:
+            for later in errors[1:]:
+                errors[0].add_note(f"At the same token, {later}")
+            raise errors[0]
+        return bool(self._stopped)

@@ -1,0 +1,175 @@
+"""Samplers: from final logits to a token. Their state is a value that the caller keeps."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from logit_loom.core import Draw, InvalidInput, Sampling, checks
+from logit_loom.core.backend import Logits
+
+from . import filters, mirostat, penalties
+from .biases import as_arrays
+from .candidates import all_ids, locate
+from .pipeline import as_logits
+from .position import Position, Randomness
+from .ranking import Indices, TokenIds, softmax
+from .stages import NEW, Stage, StageState, call, failure
+from .step import Step
+
+_CERTAIN = np.ones(1, np.float32)
+_CERTAIN.flags.writeable = False
+_BLOCK = 256
+
+
+class Sampler(Protocol):
+    @property
+    def initial(self) -> Any:
+        """The state before the first token."""
+
+    def draw(self, logits: Logits, position: Position, state: Any) -> tuple[Draw, Any]:
+        """Draw a token, and give the state after it. Changes neither ``logits`` nor ``state``."""
+
+
+class PlanSampler:
+    """Runs a sampling plan. The state is Mirostat's bound, where there is one."""
+
+    def __init__(
+        self, plan: Sampling, vocabulary_size: int, piece: Callable[[int], bytes] | None
+    ) -> None:
+        if plan.dry and plan.dry.breakers and piece is None:
+            raise InvalidInput("DRY's breakers need the tokens' bytes: pass piece=, or breakers=()")
+        self._plan = plan
+        self._piece = piece or (lambda token: b"")
+        self._ids = all_ids(vocabulary_size)
+        self._biased, self._biases = as_arrays(plan.logit_bias)
+        locate(self._biased, self._ids)
+        every: list[tuple[Callable[[Logits, Any], Indices], float, float]] = [
+            (filters.top_n_sigma, plan.top_n_sigma, 0),
+            (filters.top_k, plan.top_k, 0),
+            (filters.typical_p, plan.typical_p, 1),
+            (filters.top_p, plan.top_p, 1),
+            (filters.min_p, plan.min_p, 0),
+        ]
+        self._filters = [(keep, value) for keep, value, off in every if value != off]
+        self.initial = mirostat.initial(plan.mirostat) if plan.mirostat else 0.0
+
+    def draw(self, logits: Logits, position: Position, state: float) -> tuple[Draw, float]:
+        plan = self._plan
+        ids, logits = self._filter(self._penalise(logits, position.history), position)
+        if plan.temperature == 0:
+            return certain(int(ids[logits.argmax()])), state
+        probabilities = softmax(logits, plan.temperature)
+        if plan.mirostat:
+            kept = mirostat.truncate(probabilities, plan.mirostat, state, self._ids.size)
+            ids, probabilities = _keep(ids, probabilities, kept)
+            probabilities /= probabilities.sum()
+        index = _invert(probabilities, position.uniform("token"))
+        if plan.mirostat:
+            state = mirostat.update(plan.mirostat, state, float(probabilities[index]))
+        return Draw(int(ids[index]), ids, probabilities), state
+
+    def _penalise(self, logits: Logits, history: TokenIds) -> Logits:
+        plan = self._plan
+        if plan.logit_bias or plan.penalises or plan.dry:
+            logits = logits.copy()
+        if plan.logit_bias:
+            penalties.add(logits, self._biased, self._biases)
+        if plan.penalises:
+            penalties.penalise(logits, history, plan)
+        if plan.dry:
+            penalties.dry(logits, history, plan.dry, self._piece)
+        return logits
+
+    def _filter(self, logits: Logits, position: Position) -> tuple[TokenIds, Logits]:
+        require_candidate(logits)
+        ids = self._ids
+        for keep, value in self._filters:
+            ids, logits = _keep(ids, logits, keep(logits, value))
+        if (xtc := self._plan.xtc) and position.uniform("xtc") < xtc.probability:
+            ids, logits = _keep(ids, logits, filters.xtc(logits, xtc.threshold))
+        return ids, logits
+
+
+class FunctionSampler:
+    """Runs the caller's own function, which takes a step and returns a token."""
+
+    initial = NEW
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+
+    def draw(
+        self, logits: Logits, position: Position, state: StageState
+    ) -> tuple[Draw, StageState]:
+        require_candidate(logits)
+        step = Step(logits.copy(), all_ids(logits.size), position, state.data, "sampler")
+        returned = call(self.stage, "sampler", state.calls, step)
+        try:
+            token = checks.token_id("its result", returned, logits.size)
+            after = StageState(state.calls + 1, step._final_state())
+        except InvalidInput as error:
+            raise failure(self.stage, "sampler", f"gave a bad result: {error}") from None
+        if logits[token] == -np.inf:
+            raise failure(self.stage, "sampler", f"chose token {token}, which is masked")
+        return certain(token), after
+
+
+def sample(
+    logits: ArrayLike,
+    sampling: Sampling,
+    *,
+    history: Iterable[SupportsIndex] = (),
+    piece: Callable[[int], bytes] | None = None,
+) -> Draw:
+    """Draw one token from any logits, as the first step of a generation after ``history`` would.
+
+    The result has the surviving candidates, by ascending id, and their probabilities.
+    ``piece`` gives a token's bytes, which DRY needs to find its breakers.
+    """
+    line = as_logits(logits)
+    past = np.array(checks.token_ids("history", history, line.size), np.int32)
+    sampler = PlanSampler(checks.instance("sampling", sampling, Sampling), line.size, piece)
+    position = Position(past, past.size, Randomness(sampling.seed))
+    (token, ids, probabilities), _ = sampler.draw(line, position, sampler.initial)
+    return Draw(token, ids[probabilities > 0], probabilities[probabilities > 0])
+
+
+def certain(token: int) -> Draw:
+    return Draw(token, np.array([token], np.int32), _CERTAIN)
+
+
+def require_candidate(logits: Logits) -> None:
+    if logits.max() == -np.inf:
+        raise InvalidInput(
+            "every token is masked, so none can be drawn; "
+            "the transforms and logit_bias must leave at least one logit above -inf"
+        )
+
+
+def _keep(ids: TokenIds, values: Logits, kept: Indices) -> tuple[TokenIds, Logits]:
+    """Narrow the candidates. They stay in the order of their ids, which settles every tie."""
+    kept.sort()
+    return ids[kept], values[kept]
+
+
+def _invert(probabilities: np.ndarray, uniform: float) -> int:
+    """The index at which the running total passes the share ``uniform`` of the whole."""
+    start = 0
+    if probabilities.size > 4 * _BLOCK:
+        # A running total cannot be vectorised, and sums of blocks can: find the block first.
+        sums = np.add.reduceat(probabilities, np.arange(0, probabilities.size, _BLOCK))
+        block, uniform = _locate(sums, uniform)
+        start = block * _BLOCK
+        probabilities = probabilities[start : start + _BLOCK]
+    return start + _locate(probabilities, uniform)[0]
+
+
+def _locate(shares: np.ndarray, uniform: float) -> tuple[int, float]:
+    """Which non-zero share ``uniform`` falls in, and how far into it."""
+    total = shares.cumsum(dtype=np.float64)
+    target = min(uniform, 1 - 2**-52) * total[-1]
+    index = int(total.searchsorted(target, "right"))
+    below = total[index - 1] if index else 0.0
+    return index, (target - below) / (total[index] - below)
