@@ -1,0 +1,161 @@
+"""A llama.cpp context. Every argument is checked here, since the engine aborts on a bad one."""
+
+import ctypes
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from logit_loom.core import (
+    Allocation,
+    BackendError,
+    Busy,
+    InvalidInput,
+    ModelInfo,
+    Row,
+    Unsupported,
+    checks,
+)
+from logit_loom.core.backend import Logits
+
+from .engine import Handle, Owner, api, recent_errors, uninterrupted
+
+
+def new_context(model: Handle, info: ModelInfo, allocation: Allocation, **settings: Any) -> Handle:
+    if allocation.context > info.trained_context:
+        raise InvalidInput(
+            f"a context of {allocation.context} tokens is past the {info.trained_context} that "
+            "this model was trained for"
+        )
+    params = api.llama_context_default_params()
+    params.n_ctx = max(allocation.context * allocation.branches, allocation.batch)
+    params.n_seq_max = allocation.branches
+    params.n_batch = params.n_ubatch = max(allocation.batch, allocation.branches)
+    params.n_threads = params.n_threads_batch = info.placement.threads
+    params.offload_kqv = params.op_offload = info.placement.gpu_blocks > 0
+    params.kv_unified = True  # So that a copy of a branch shares its cells.
+    params.swa_full = True  # So that a sliding-window model can go back to any position.
+    params.no_perf = True
+    for name, value in settings.items():
+        setattr(params, name, value)
+    with uninterrupted():
+        if not (pointer := api.llama_init_from_model(model, params)):
+            raise BackendError(
+                f"llama.cpp could not make a context of {allocation.branches} x "
+                f"{allocation.context} tokens ({recent_errors()}); try a smaller one"
+            )
+        return Handle(pointer, api.llama_free, model)
+
+
+class Batch:
+    """The engine's input buffer for one context."""
+
+    def __init__(self, context: Handle) -> None:
+        self._handle = Handle(api.llama_batch_ext_init(context), api.llama_batch_ext_free)
+        self._position = (ctypes.c_int32 * 4)()
+
+    def process(self, context: Handle, rows: Sequence[Row]) -> None:
+        batch, position = self._handle, self._position
+        api.llama_batch_ext_clear(batch)
+        for token, branch, position[0], wanted in rows:
+            index = api.llama_batch_ext_add_token(batch, branch, token)
+            api.llama_batch_ext_set_pos(batch, index, position)
+            if wanted:
+                api.llama_batch_ext_set_output_logits(batch, index, True)
+        if status := api.llama_process(context, api.LLAMA_PROCESS_TYPE_DECODE, batch):
+            raise BackendError(f"llama.cpp failed to decode, status {status}: {recent_errors()}")
+
+
+def read_floats(pointer: Any, into: Logits) -> None:
+    if not pointer:
+        raise BackendError(f"llama.cpp gave no output: {recent_errors()}")
+    ctypes.memmove(into.ctypes.data, pointer, into.nbytes)
+
+
+class LlamaContext:
+    def __init__(self, model: Handle, info: ModelInfo, allocation: Allocation) -> None:
+        handle = new_context(model, info, allocation, pooling_type=api.LLAMA_POOLING_TYPE_NONE)
+        self._memory = api.llama_get_memory(handle)
+        if not self._memory or not api.llama_get_causal_attn(handle):
+            raise Unsupported(
+                f"a {info.topology.architecture} model does not predict the next token, so it "
+                "cannot generate or score; an encoder can embed"
+            )
+        self._owner = Owner("context", handle)
+        self._batch = Batch(handle)
+        self._allocation = allocation
+        self._vocabulary_size = info.vocabulary_size
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def _using(self, *branches: int) -> Iterator[Handle]:
+        for branch in branches:
+            checks.integer("a branch", branch, 0, self._allocation.branches - 1)
+        if self._lock.locked():
+            raise Busy("another thread is using this context")
+        with self._lock:
+            yield self._owner.get()
+
+    def _length(self, branch: int) -> int:
+        return int(api.llama_memory_seq_pos_max(self._memory, branch)) + 1
+
+    def decode(self, rows: Sequence[Row]) -> Logits:
+        with self._using(*{row.branch for row in rows}) as context:
+            self._check(rows)
+            self._batch.process(context, rows)
+            wanted = [index for index, row in enumerate(rows) if row.wants_logits]
+            logits = np.empty((len(wanted), self._vocabulary_size), np.float32)
+            for line, index in enumerate(wanted):
+                read_floats(api.llama_get_logits_ith(context, index), logits[line])
+            return logits
+
+    def _check(self, rows: Sequence[Row]) -> None:
+        if not 1 <= len(rows) <= self._allocation.batch:
+            raise InvalidInput(
+                f"a decode takes 1 to {self._allocation.batch} rows, not {len(rows)}"
+            )
+        lengths: dict[int, int] = {}
+        for token, branch, position, _ in rows:
+            if type(token) is not int or not 0 <= token < self._vocabulary_size:
+                checks.token_id("a row", token, self._vocabulary_size)
+            length = lengths[branch] if branch in lengths else self._length(branch)
+            if position != length:
+                raise InvalidInput(f"branch {branch} goes on at position {length}, not {position}")
+            if length >= self._allocation.context:
+                raise InvalidInput(f"branch {branch} is full at {length} tokens")
+            lengths[branch] = length + 1
+
+    def truncate(self, branch: int, length: int) -> bool:
+        with self._using(branch):
+            length = checks.integer("length", length, 0, self._length(branch))
+            return bool(api.llama_memory_seq_rm(self._memory, branch, length, -1))
+
+    def drop(self, branch: int) -> None:
+        with self._using(branch):
+            api.llama_memory_seq_rm(self._memory, branch, -1, -1)
+
+    def copy(self, source: int, target: int) -> None:
+        with self._using(source, target):
+            if source != target:
+                api.llama_memory_seq_rm(self._memory, target, -1, -1)
+                api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def save(self, branch: int) -> bytes:
+        with self._using(branch) as context:
+            size = api.llama_state_seq_get_size(context, branch)
+            buffer = (ctypes.c_uint8 * size)()
+            if api.llama_state_seq_get_data(context, buffer, size, branch) != size:
+                raise BackendError(f"llama.cpp could not save a branch: {recent_errors()}")
+            return bytes(buffer)
+
+    def load(self, branch: int, state: bytes) -> None:
+        with self._using(branch) as context:
+            data = ctypes.cast(state, ctypes.POINTER(ctypes.c_uint8))  # type: ignore[arg-type]
+            api.llama_memory_seq_rm(self._memory, branch, -1, -1)
+            if not api.llama_state_seq_set_data(context, data, len(state), branch):
+                raise BackendError(f"llama.cpp could not load a branch: {recent_errors()}")
+
+    def close(self) -> None:
+        self._owner.close()

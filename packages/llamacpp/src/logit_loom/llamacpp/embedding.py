@@ -1,0 +1,57 @@
+"""Pooled hidden states."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logit_loom.core import (
+    Allocation,
+    CancellationToken,
+    Cancelled,
+    InvalidInput,
+    ModelInfo,
+    Row,
+    checks,
+)
+from logit_loom.core.backend import MAX_BATCH, Pooling
+
+from .context import Batch, new_context, read_floats
+from .engine import Handle, api
+
+POOLINGS: dict[Pooling, int] = {
+    "mean": api.LLAMA_POOLING_TYPE_MEAN,
+    "cls": api.LLAMA_POOLING_TYPE_CLS,
+    "last": api.LLAMA_POOLING_TYPE_LAST,
+}
+
+
+def embed(
+    model: Handle,
+    info: ModelInfo,
+    texts: Sequence[Sequence[int]],
+    pooling: Pooling,
+    cancel: CancellationToken | None,
+) -> NDArray[np.float32]:
+    """Each text has a pass to itself, so its vector does not depend on its neighbours."""
+    checks.one_of("pooling", pooling, POOLINGS)
+    limit = min(info.trained_context, MAX_BATCH)  # Pooling needs the whole text in one pass.
+    checked = [checks.token_ids("a text", text, info.vocabulary_size) for text in texts]
+    for index, tokens in enumerate(checked):
+        if not 1 <= len(tokens) <= limit:
+            raise InvalidInput(
+                f"text {index} has {len(tokens)} tokens, and this model embeds 1 to {limit}"
+            )
+    longest = max(map(len, checked), default=1)
+    allocation = Allocation(longest, batch=longest)
+    context = new_context(model, info, allocation, embeddings=True, pooling_type=POOLINGS[pooling])
+    batch = Batch(context)
+    vectors = np.empty((len(checked), api.llama_model_n_embd_out(model)), np.float32)
+    for index, tokens in enumerate(checked):
+        if cancel and cancel.cancelled:
+            raise Cancelled(f"cancelled after {index} of {len(checked)} texts")
+        if memory := api.llama_get_memory(context):
+            api.llama_memory_clear(memory, False)
+        batch.process(context, [Row(token, 0, at, True) for at, token in enumerate(tokens)])
+        read_floats(api.llama_get_embeddings_seq(context, 0), vectors[index])
+    return vectors

@@ -1,0 +1,151 @@
+"""The process-wide side of llama.cpp: its libraries, its log, and who frees its objects."""
+
+import collections
+import ctypes
+import logging
+import platform
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from logit_loom.core import Closed, digest, file_digest
+
+api: Any = llama_cpp
+
+NAME = f"llama-cpp-python {llama_cpp.__version__}"
+
+_log = logging.getLogger("logit_loom.llamacpp")
+_log.addHandler(logging.NullHandler())
+
+# ggml's levels, as ggml.h numbers them. Any other continues the line before.
+_LEVELS = {1: logging.DEBUG, 2: logging.INFO, 3: logging.WARNING, 4: logging.ERROR}
+
+
+class _ThreadLog(threading.local):
+    def __init__(self) -> None:
+        self.level = logging.INFO
+        self.line = b""
+        self.errors: collections.deque[str] = collections.deque(maxlen=4)
+
+
+_thread_log = _ThreadLog()
+
+
+def _on_log(level: int, text: bytes, _: object) -> None:
+    state = _thread_log
+    state.level = _LEVELS.get(level, state.level)
+    *lines, state.line = (state.line + text).split(b"\n")
+    for line in filter(None, lines):
+        message = line.decode(errors="replace")
+        if state.level == logging.ERROR:
+            state.errors.append(message)
+        _log.log(state.level, "%s", message)
+
+
+_LOG_CALLBACK = api.llama_log_callback(_on_log)
+
+
+def recent_errors() -> str:
+    """What the engine has complained of on this thread since the last look."""
+    errors, _thread_log.errors = _thread_log.errors, collections.deque(maxlen=4)
+    return "; ".join(errors) or "it gave no reason"
+
+
+@cache
+def start() -> None:
+    api.llama_log_set(_LOG_CALLBACK, None)
+    api.llama_backend_init()
+
+
+def libraries() -> list[Path]:
+    """The engine's shared libraries, each once."""
+    folder = Path(api.llama_cpp._lib._name).parent
+    found = (path for path in folder.iterdir() if path.suffix in (".so", ".dylib", ".dll"))
+    return sorted(path for path in found if "mtmd" not in path.name)
+
+
+def ggml_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    """A function of ggml that the binding does not declare."""
+    for path in libraries():
+        if path.stem.removeprefix("lib") in ("ggml", "ggml-base"):
+            library = ctypes.CDLL(str(path))
+            if hasattr(library, name):
+                function: Callable[..., Any] = ctypes.CFUNCTYPE(result, *arguments)((name, library))
+                return function
+    raise AttributeError(f"ggml has no function {name}")
+
+
+@cache
+def build() -> str:
+    """Names the engine's arithmetic: the version, and the features that it was compiled with."""
+    start()
+    features = api.llama_print_system_info().decode()
+    return digest("logit-loom/llamacpp-build/1", [NAME, platform.machine(), features])
+
+
+@cache
+def binaries() -> tuple[str, ...]:
+    """Names this very copy of the engine, which a rebuild may change though ``build`` stays."""
+    return tuple(file_digest(path) for path in libraries())
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C until the block ends, and forget the engine's earlier complaints.
+
+    A call that logs runs Python callbacks, where a KeyboardInterrupt would be printed and lost.
+    """
+    recent_errors()
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
+
+
+class Handle:
+    """A native object, freed when the last reference to it goes, and before its ``parent``.
+
+    ctypes takes a handle in place of its pointer, so a call in flight keeps its object alive.
+    That makes closing safe at any moment and from any thread: an owner just lets go.
+    """
+
+    def __init__(self, pointer: Any, free: Callable[[Any], None], parent: object = None) -> None:
+        self._as_parameter_ = ctypes.c_void_p(pointer) if isinstance(pointer, int) else pointer
+        # Not at exit, when a daemon thread may still be inside the engine.
+        weakref.finalize(self, _release, free, pointer, parent).atexit = False
+
+
+def _release(free: Callable[[Any], None], pointer: Any, parent: object) -> None:
+    with uninterrupted():
+        free(pointer)
+
+
+class Owner:
+    """Holds a handle until ``close``."""
+
+    def __init__(self, what: str, handle: Handle) -> None:
+        self._what = what
+        self._handle: Handle | None = handle
+
+    def get(self) -> Handle:
+        if (handle := self._handle) is None:
+            raise Closed(f"this {self._what} is closed")
+        return handle
+
+    def close(self) -> None:
+        self._handle = None

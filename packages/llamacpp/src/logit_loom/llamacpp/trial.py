@@ -1,0 +1,71 @@
+"""Trying an unseen file in a child process, because the engine aborts on some."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+from logit_loom.core import BackendError, InvalidInput
+from logit_loom.core.files import Memo
+
+from . import engine
+from .source import Source
+
+REFUSED = 3
+"""The child's exit status when the load failed with an error, which it prints."""
+
+_PASSED = "passed"
+_PATIENCE = 120
+_SLOWEST_BYTES_PER_SECOND = 5e6
+_CRASHES = ("SIGABRT", "SIGSEGV", "SIGFPE")
+
+_log = logging.getLogger("logit_loom.llamacpp")
+
+
+def require_survival(source: Source, device: str, gpu_blocks: int | None, threads: int) -> None:
+    """Return only if this engine has loaded and run these very bytes without dying."""
+    memo = Memo("trials", source.digest, engine.binaries(), device, gpu_blocks)
+    if (verdict := memo.read()) is None:
+        options = {"device": device, "gpu_blocks": gpu_blocks, "threads": threads}
+        memo.write(verdict := _try(source, json.dumps(options)))
+    if verdict != _PASSED:
+        raise InvalidInput(
+            f"{source.path} is malformed: it crashed llama.cpp in a trial process ({verdict}). "
+            f"Convert or download it again; to repeat the trial, delete {memo.path}"
+        )
+
+
+def _try(source: Source, options: str) -> str:
+    """Give the verdict. An outcome that may not be the file's fault is raised, not remembered."""
+    _log.info("trying %s in a child process", source.path)
+    parts = max(int(source.header.get("split.count", 1)), 1)
+    patience = _PATIENCE + source.path.stat().st_size * parts / _SLOWEST_BYTES_PER_SECOND
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", f"{__package__}.trial_child", source.path, options],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=patience,
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(str(entry) for entry in sys.path if entry),
+                "GGML_NO_BACKTRACE": "1",
+            },
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BackendError(f"could not try {source.path} in a child process: {error}") from None
+    if child.returncode == 0:
+        return _PASSED
+    if child.returncode == REFUSED and child.stdout:
+        raise InvalidInput(json.loads(child.stdout.splitlines()[-1]))
+    ending = f"status {child.returncode}"
+    with suppress(ValueError):
+        ending = signal.Signals(-child.returncode).name
+    last_words = " ".join(child.stderr.decode(errors="replace").strip().splitlines()[-1:])[-400:]
+    outcome = f"{ending}: {last_words}" if last_words else ending
+    if ending not in _CRASHES or "bad_alloc" in last_words:
+        raise BackendError(f"the trial of {source.path} in a child process failed ({outcome})")
+    return outcome

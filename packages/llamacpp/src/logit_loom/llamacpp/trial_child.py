@@ -1,0 +1,43 @@
+"""The child process of a trial: load a file and use it in each way that the engine might die of."""
+
+import json
+import sys
+from contextlib import suppress
+
+from logit_loom.core import Allocation, LoomError, Row, Unsupported
+
+from .model import LlamaCpp
+from .source import read_source
+from .trial import REFUSED
+
+
+def exercise(model: LlamaCpp) -> None:
+    for sample in ("a", " ", "\n", "It's 42.", "é東🧵"):
+        with suppress(LoomError):
+            model.vocabulary.tokenize(sample.encode())
+    # The lowest and highest id, since the embedding table may be smaller than the vocabulary.
+    tokens = [0, model.info.vocabulary_size - 1][: model.info.trained_context]
+    try:
+        context = model.open(Allocation(len(tokens)))
+    except Unsupported:
+        with suppress(Unsupported):
+            model.embed([tokens], "mean", None)
+    else:
+        context.decode([Row(token, 0, at, True) for at, token in enumerate(tokens)])
+
+
+def main(path: str, options: str) -> int:
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    try:
+        exercise(LlamaCpp(read_source(path), **json.loads(options)))
+    except LoomError as error:
+        print(json.dumps(str(error)))
+        return REFUSED
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

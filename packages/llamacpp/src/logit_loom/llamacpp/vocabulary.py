@@ -1,0 +1,162 @@
+"""llama.cpp's tokenizer, kept from the inputs that it would drop, change or die of."""
+
+import ctypes
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from logit_loom.core import BackendError, InvalidInput, Marker, Unsupported, checks
+
+from .engine import Owner, api
+
+MAX_TEXT_BYTES = 2**28
+MAX_RUN = 2**20
+
+# Some pre-tokenizers use std::regex, which takes about 330 bytes of stack for each character of a
+# match: a row of 30,000 dots overflows the usual 8 MB. A match spans at most two of these runs.
+_LONG_RUN = re.compile(r"(?<!\S)\S{256,}|(?<!\s)\s{256,}")
+_STACK_PER_CHARACTER = 1536
+_stack_size_lock = threading.Lock()
+
+_INVALID_BYTE = re.compile("([\udc80-\udcff])")
+_BRACKETED = re.compile(rb"[<\[].*[>\]]", re.DOTALL)
+
+
+class LlamaVocabulary:
+    def __init__(self, model: Owner) -> None:
+        self._model = model
+        handle = model.get()
+        vocab = api.llama_model_get_vocab(handle)
+        kind = api.llama_vocab_type(vocab)
+        self._has_text = kind != api.LLAMA_VOCAB_TYPE_NONE
+        self.size: int = api.llama_vocab_n_tokens(vocab)
+        self._pieces = _read_pieces(vocab, self.size) if self._has_text else [b""] * self.size
+        self.markers: list[Marker] = []
+        self._byte_tokens: dict[int, int] = {}
+        self._characters: set[bytes] = set()
+        for token, piece in enumerate(self._pieces):
+            if piece:
+                self._classify(token, piece, api.llama_vocab_get_attr(vocab, token))
+        # The others have an unknown token for what they cannot spell, and were trained with it.
+        self._lossless = kind in (api.LLAMA_VOCAB_TYPE_SPM, api.LLAMA_VOCAB_TYPE_BPE)
+        self._guard: list[int] = []
+        if self._lossless and ord("\n") in self._byte_tokens:
+            newline = self._encode("\n")
+            if len(newline) > 1 or self._pieces[newline[0]] != b"\n":
+                self._guard = newline
+
+    def _classify(self, token: int, piece: bytes, flags: int) -> None:
+        control = bool(flags & (api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN))
+        if control or (flags & api.LLAMA_TOKEN_ATTR_USER_DEFINED and _BRACKETED.fullmatch(piece)):
+            left, right = flags & api.LLAMA_TOKEN_ATTR_LSTRIP, flags & api.LLAMA_TOKEN_ATTR_RSTRIP
+            self.markers.append(Marker(token, piece, control, bool(left), bool(right)))
+        elif len(piece) == 1:
+            self._byte_tokens.setdefault(piece[0], token)
+        elif len(piece) <= 4:
+            self._characters.add(piece)
+
+    def piece(self, token: int) -> bytes:
+        if type(token) is not int or not 0 <= token < self.size:
+            token = checks.token_id("piece()", token, self.size)
+        return self._pieces[token]
+
+    def chat_template(self, name: str | None = None) -> str | None:
+        key = None if name is None else checks.utf8("a template's name", name)
+        model = self._model.get()
+        source: bytes | None = api.llama_model_chat_template(model, key)
+        return None if source is None else source.decode(errors="replace")
+
+    def tokenize(self, data: bytes, *, continues: bool = False) -> list[int]:
+        if not self._has_text:
+            raise Unsupported("this model has no tokenizer; give it token ids")
+        if len(data) > MAX_TEXT_BYTES:
+            raise InvalidInput(f"the text has {len(data)} bytes; the limit is {MAX_TEXT_BYTES}")
+        text = data.decode(errors="surrogateescape")
+        self._require_spelling(text)
+        # The engine would turn invalid UTF-8 into U+FFFD, so each such byte goes in by itself.
+        tokens: list[int] = []
+        for place, part in enumerate(_INVALID_BYTE.split(text)):
+            if place % 2:
+                tokens.append(self._byte_tokens[ord(part) - 0xDC00])
+            elif part and (continues or tokens) and self._guard:
+                tokens += self._encode_unprefixed(part)
+            elif part:
+                tokens += self._encode(part)
+        return tokens
+
+    def _require_spelling(self, text: str) -> None:
+        """The engine drops a byte that has no token, or aborts on it."""
+        for character in sorted(set(text)):
+            spelled = character.encode(errors="surrogateescape")
+            valid = not _INVALID_BYTE.match(character)
+            if valid and (not self._lossless or spelled in self._characters):
+                continue
+            if missing := [byte for byte in spelled if byte not in self._byte_tokens]:
+                offset = len(text[: text.index(character)].encode(errors="surrogateescape"))
+                raise InvalidInput(
+                    f"this vocabulary has no token for the byte 0x{missing[0]:02x} at offset "
+                    f"{offset + spelled.index(missing[0])}; remove it from the text"
+                )
+
+    def _encode_unprefixed(self, text: str) -> list[int]:
+        """SentencePiece starts a text with a space. Let a newline take it, and cut both off."""
+        tokens = self._encode("\n" + text)
+        if tokens[: len(self._guard)] == self._guard:
+            return tokens[len(self._guard) :]
+        # The newline merged with the text, so spell the first character by its bytes instead.
+        head = text[0].encode()
+        if not all(byte in self._byte_tokens for byte in head):
+            raise InvalidInput(f"this vocabulary cannot continue a text with {text[0]!r}")
+        return [self._byte_tokens[byte] for byte in head] + self.tokenize(
+            text[1:].encode(), continues=True
+        )
+
+    def _encode(self, text: str) -> list[int]:
+        data, model = text.encode(), self._model.get()
+        tokens: list[int] = []
+
+        def run() -> None:
+            count = -(len(data) + 8)
+            while count < 0:
+                buffer = (ctypes.c_int32 * -count)()
+                count = api.llama_tokenize(
+                    api.llama_model_get_vocab(model), data, len(data), buffer, -count, False, False
+                )
+            tokens.extend(buffer[:count])
+
+        if longest := max((m.end() - m.start() for m in _LONG_RUN.finditer(text)), default=0):
+            _on_deep_stack(run, longest)
+        else:
+            run()
+        return tokens
+
+
+def _read_pieces(vocab: int, size: int) -> list[bytes]:
+    pieces = []
+    buffer = ctypes.create_string_buffer(256)
+    for token in range(size):
+        while (length := api.llama_token_to_piece(vocab, token, buffer, len(buffer), 0, True)) < 0:
+            buffer = ctypes.create_string_buffer(-length)
+        pieces.append(buffer.raw[:length])
+    return pieces
+
+
+def _on_deep_stack(run: Callable[[], None], longest: int) -> None:
+    if longest > MAX_RUN:
+        raise InvalidInput(
+            f"the text has an unbroken run of {longest} characters of white space, or of anything "
+            f"else; the limit is {MAX_RUN}"
+        )
+    with ThreadPoolExecutor(1, "logit-loom-tokenize") as pool:
+        with _stack_size_lock:
+            usual = threading.stack_size((8 + longest * _STACK_PER_CHARACTER // 2**20) * 2**20)
+            try:
+                job = pool.submit(run)
+            except RuntimeError as error:
+                raise BackendError(
+                    f"no memory to tokenize a run of {longest} characters"
+                ) from error
+            finally:
+                threading.stack_size(usual)
+        job.result()
