@@ -1,0 +1,5 @@
+"""From a Hugging Face safetensors folder to a GGUF, without torch."""
+
+from .converter import convert
+
+__all__ = ["convert"]
