@@ -1,0 +1,5 @@
+"""The ``loom`` command."""
+
+from .app import main
+
+__all__ = ["main"]

@@ -1,0 +1,47 @@
+"""The command tree, and the exit statuses: 0, 1 for a failed check, 2 for bad input."""
+
+import sys
+import warnings
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from logit_loom.core import BackendError, DownloadError, Incompatible, LoomError, Poisoned
+
+from . import models, run
+from .output import note
+
+app = typer.Typer(
+    help="Observe, transform, stop and account for local generation.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("run")(run.run)
+app.add_typer(models.app, name="models")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(metadata.version("logit-loom"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+    try:
+        app(prog_name="loom")
+    except LoomError as error:
+        note(f"error: {error}")
+        failed = isinstance(error, Incompatible | DownloadError | BackendError | Poisoned)
+        sys.exit(1 if failed else 2)

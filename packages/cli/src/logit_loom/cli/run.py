@@ -1,0 +1,187 @@
+"""``loom run``."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from logit_loom.core import CancellationToken, Dry, InvalidInput, Mirostat, Sampling, Text, Xtc
+from logit_loom.core.files import require_writable
+from logit_loom.core.prompts import Prompt
+from logit_loom.models import locate
+from logit_loom.runtime import Loom
+
+from .output import AsJson, Directory, note, write, write_json
+
+INTERRUPTED = 130
+
+
+def _sampling_option(text: str, **more: Any) -> Any:
+    panel = "Sampling (greedy unless one is given; then the temperature is 1 by default)"
+    return typer.Option(help=text, rich_help_panel=panel, **more)
+
+
+def run(
+    model: Annotated[str, typer.Argument(help="A GGUF file, or the id of a fetched profile.")],
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read standard input.")],
+    chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system message, with --chat.")] = None,
+    special: Annotated[
+        bool, typer.Option("--special", help="Read control tokens' spellings as those tokens.")
+    ] = False,
+    max_tokens: Annotated[
+        int, typer.Option("--max-tokens", "-n", help="Stop after so many.")
+    ] = 256,
+    stop: Annotated[list[str] | None, typer.Option(help="A stop sequence. Repeatable.")] = None,
+    logprobs: Annotated[int | None, typer.Option(help="With --json, the k best per token.")] = None,
+    receipt: Annotated[Path | None, typer.Option(help="Save the receipt here.")] = None,
+    as_json: AsJson = False,
+    device: Annotated[str, typer.Option(help="auto, cpu, gpu, or a name like cuda:0.")] = "auto",
+    threads: Annotated[int | None, typer.Option(help="CPU threads.")] = None,
+    directory: Directory = None,
+    temperature: Annotated[float | None, _sampling_option("0 is greedy.")] = None,
+    seed: Annotated[int | None, _sampling_option("By default, one is drawn.")] = None,
+    top_k: Annotated[int | None, _sampling_option("Keep the k best.")] = None,
+    top_p: Annotated[float | None, _sampling_option("Keep the best up to this mass.")] = None,
+    min_p: Annotated[float | None, _sampling_option("Keep those this likely, of the best.")] = None,
+    typical_p: Annotated[float | None, _sampling_option("Keep this mass of typical ones.")] = None,
+    top_n_sigma: Annotated[float | None, _sampling_option("Keep n deviations of logits.")] = None,
+    repetition_penalty: Annotated[float | None, _sampling_option("1 is off.")] = None,
+    frequency_penalty: Annotated[float | None, _sampling_option("Per occurrence.")] = None,
+    presence_penalty: Annotated[float | None, _sampling_option("Once for any occurrence.")] = None,
+    penalty_window: Annotated[int | None, _sampling_option("Tokens that penalties see.")] = None,
+    logit_bias: Annotated[
+        list[str] | None, _sampling_option("Repeatable; -inf bans.", metavar="ID=BIAS")
+    ] = None,
+    xtc_probability: Annotated[float | None, _sampling_option("Turns XTC on.")] = None,
+    xtc_threshold: Annotated[float | None, _sampling_option("Turns XTC on.")] = None,
+    dry_multiplier: Annotated[float | None, _sampling_option("Turns DRY on.")] = None,
+    dry_base: Annotated[float | None, _sampling_option("Turns DRY on.")] = None,
+    dry_allowed_length: Annotated[int | None, _sampling_option("Turns DRY on.")] = None,
+    dry_window: Annotated[int | None, _sampling_option("Turns DRY on.")] = None,
+    dry_breaker: Annotated[list[str] | None, _sampling_option("Repeatable.")] = None,
+    mirostat: Annotated[int | None, _sampling_option("Its version, 1 or 2.")] = None,
+    mirostat_tau: Annotated[float | None, _sampling_option("Target surprise in bits.")] = None,
+    mirostat_eta: Annotated[float | None, _sampling_option("Learning rate.")] = None,
+    sampler: Annotated[str, typer.Option(help="loom, or native for llama.cpp's own.")] = "loom",
+) -> None:
+    """Generate text, printing it as it comes. Ctrl-C ends it and keeps the output."""
+    sampling = _plan(
+        Sampling,
+        temperature=temperature,
+        seed=seed,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        typical_p=typical_p,
+        top_n_sigma=top_n_sigma,
+        repetition_penalty=repetition_penalty,
+        frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty,
+        penalty_window=penalty_window,
+        logit_bias=dict(map(_bias, logit_bias)) if logit_bias else None,
+        xtc=_plan(Xtc, probability=xtc_probability, threshold=xtc_threshold),
+        dry=_plan(
+            Dry,
+            multiplier=dry_multiplier,
+            base=dry_base,
+            allowed_length=dry_allowed_length,
+            window=dry_window,
+            breakers=dry_breaker or None,
+        ),
+        mirostat=_plan(Mirostat, version=mirostat, tau=mirostat_tau, eta=mirostat_eta),
+    )
+    if system is not None and not chat:
+        raise InvalidInput("--system needs --chat")
+    if logprobs is not None and not as_json:
+        raise InvalidInput("--logprobs needs --json")
+    if receipt:
+        require_writable(receipt)
+    data = _read_input() if prompt == "-" else os.fsencode(prompt)
+    stops = [os.fsencode(sequence) for sequence in stop or ()]
+
+    with Loom.load(locate(model, directory), device=device, threads=threads) as loom:
+        tokens = _prompt(loom, data, chat, system, special)
+        with (
+            _ctrl_c_cancels() as cancel,
+            loom.stream(
+                tokens,
+                max_tokens=max_tokens,
+                sampling=sampling,
+                sampler=sampler,  # type: ignore[arg-type]
+                stop=stops,
+                logprobs=logprobs,
+                cancel=cancel,
+            ) as stream,
+        ):
+            for event in stream:
+                if not as_json:
+                    write(event.text)
+    out = stream.result
+    if receipt:
+        out.receipt.save(receipt)
+    if as_json:
+        write_json(out.to_dict())
+    else:
+        write("" if out.text.endswith("\n") else "\n")
+        used = out.receipt.sampling and out.receipt.sampling.seed
+        seeded = "" if used is None else f", seed {used}"
+        note(f"[{len(out.tokens)} tokens in {out.receipt.seconds:.1f} s, {out.finish}{seeded}]")
+    if cancel.cancelled:
+        raise typer.Exit(INTERRUPTED)
+
+
+def _plan(kind: type, **fields: object) -> Any:
+    """A plan with the fields that were given, or None if none was."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    return kind(**given) if given else None
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise InvalidInput(f"--logit-bias takes ID=BIAS, such as 42=-1.5, not {text!r}") from None
+
+
+def _read_input() -> bytes:
+    """Standard input, as UTF-8 and without the byte-order mark that Windows puts on text."""
+    data = sys.stdin.buffer.read()
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return data.decode("utf-16", errors="replace").encode()
+    return data.removeprefix(b"\xef\xbb\xbf")
+
+
+def _prompt(loom: Loom, data: bytes, chat: bool, system: str | None, special: bool) -> Prompt:
+    if not chat and not special:
+        return data
+    try:
+        text = Text(data.decode(), special=special)
+    except UnicodeDecodeError as error:
+        raise InvalidInput(f"the prompt is not UTF-8 at byte {error.start}") from None
+    if not chat:
+        return text
+    turns = [("system", system), ("user", text)]
+    return loom.chat_tokens({"role": r, "content": c} for r, c in turns if c is not None)
+
+
+@contextmanager
+def _ctrl_c_cancels() -> Iterator[CancellationToken]:
+    """The first Ctrl-C cancels; a second interrupts."""
+    cancel, usual = CancellationToken(), signal.getsignal(signal.SIGINT)
+
+    def on_interrupt(*_: object) -> None:
+        cancel.cancel()
+        signal.signal(signal.SIGINT, usual)
+
+    signal.signal(signal.SIGINT, on_interrupt)
+    try:
+        yield cancel
+    finally:
+        signal.signal(signal.SIGINT, usual)
