@@ -1,0 +1,52 @@
+"""Every check. `python -m xtask test` runs them all, and `-s NAME` picks some.
+
+The sessions share the environment in .xtask/, so that the engine is built once. They inherit the
+caller's variables, HF_HUB_* and PIP_* among them.
+"""
+
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from xtask import environment
+
+nox.options.default_venv_backend = "none"
+
+
+def run(session: nox.Session, tool: str, *arguments: str) -> None:
+    environment.ensure("engine", "dev")
+    session.run(str(environment.scripts(environment.VENV) / tool), *arguments)
+
+
+@nox.session
+def ruff(session: nox.Session) -> None:
+    """Lint all code, and check its format."""
+    run(session, "ruff", "check")
+    run(session, "ruff", "format", "--check")
+
+
+@nox.session
+def mypy(session: nox.Session) -> None:
+    """Type-check the source strictly."""
+    run(session, "mypy")
+
+
+@nox.session
+def imports(session: nox.Session) -> None:
+    """Check which package imports which."""
+    run(session, "lint-imports")
+
+
+@nox.session
+def packaging(session: nox.Session) -> None:
+    """Build every distribution, install each alone, and generate text from an install."""
+    run(session, "python", "-m", "xtask.dist", "--check")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run pytest. Arguments after `--` go to it."""
+    run(session, "python", "-m", "pytest", *session.posargs)

@@ -1,0 +1,1 @@
+"""The repository's own tasks. Run `python -m xtask --help`."""

@@ -1,0 +1,95 @@
+"""A tour of what the library does, on a small model."""
+
+from collections import Counter
+
+from rich.console import Console
+
+from logit_loom.core import Dry, LoomError, Receipt, Sampling
+from logit_loom.runtime import Loom
+from logit_loom.transforms import Ban, Event, Stage, Step
+
+from .environment import ROOT, STATE
+from .small_model import small_model
+
+PROMPT = "The creature opened its eyes and"
+SAMPLING = Sampling(temperature=0.8, top_k=40, dry=Dry(), seed=7)
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def heading(text: str) -> None:
+    console.print(f"\n{text}", style="bold cyan")
+
+
+def show_surprise(event: Event) -> None:
+    """An observer: print each token as the model takes it, brighter the less it was expected."""
+    assert event.logprob
+    surprise = -event.logprob.logprob
+    style = "bold red" if surprise > 5 else "yellow" if surprise > 2.5 else ""
+    console.print(event.text, style=style, end="")
+
+
+def generate(loom: Loom, *transforms: Stage | Ban) -> Receipt:
+    console.print(PROMPT, style="dim", end="")
+    out = loom.complete(
+        PROMPT,
+        max_tokens=48,
+        sampling=SAMPLING,
+        transforms=transforms,
+        observers=[show_surprise],
+        logprobs=0,
+    )
+    console.print(f"\n[{len(out.tokens)} tokens, {out.receipt.seconds:.1f} s]", style="dim")
+    return out.receipt
+
+
+def main() -> None:
+    with Loom.load(small_model()) as loom:
+        info = loom.info
+        console.print(
+            f"SmolLM2 135M on {info.identity.engine}, {', '.join(info.placement.devices)}"
+        )
+
+        heading("1. An observer sees each token. This one colours it by the model's surprise.")
+        generate(loom)
+
+        heading("2. Python transforms edit the logits: no letter e, and no word twice.")
+        pieces = [loom.detokenize([token]) for token in range(info.vocabulary_size)]
+        no_e = Ban([token for token, piece in enumerate(pieces) if b"e" in piece.lower()])
+
+        def no_word_twice(step: Step) -> None:
+            for token, count in Counter(step.history[step.prompt_length :].tolist()).items():
+                if pieces[token].strip().isalpha():
+                    step.logits[token] -= 10 * count
+
+        stages = no_e, Stage(no_word_twice, id="no-word-twice/1")
+        receipt = generate(loom, *stages)
+
+        heading("3. Stop after any token and resume: the tokens are those of an unbroken run.")
+        with loom.session() as session:
+            session.replace(PROMPT)
+            first = session.generate(max_tokens=20, sampling=SAMPLING, transforms=stages)
+            rest = session.resume(max_tokens=28)
+        console.print(f"{first.text!r}\n+ {rest.text!r}")
+        console.print(f"the same tokens as in 2: {(*first.tokens, *rest.tokens) == receipt.tokens}")
+
+        heading("4. Input that would abort the engine is an error, and the model goes on.")
+        for prompt in ([10**6], "\x04"):
+            try:
+                loom.complete(prompt)
+            except LoomError as error:
+                console.print(f"{prompt!r} -> {type(error).__name__}: {error}")
+
+        heading("5. The receipt of 2 says what ran.")
+        receipt.save(path := STATE / "demo-receipt.json")
+        console.print(f"model       sha256 {receipt.identity.model}")
+        console.print(f"sampling    {receipt.to_dict()['sampling']}")
+        for kind, records in (("transform", receipt.transforms), ("observer", receipt.observers)):
+            for record in records:
+                identity = record.id or "no identity"
+                console.print(f"{kind:<12}{record.name}, {record.calls} calls, {identity}")
+        console.print(f"receipt     {receipt.digest}\nsaved as    {path.relative_to(ROOT)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+"""The trained model that the demo, the tests and the benchmarks share."""
+
+from pathlib import Path
+
+from logit_loom.cli.output import megabytes, note, progress
+from logit_loom.models import fetch, missing_files
+from logit_loom.models.profiles import find_profile
+
+PROFILE = find_profile("smollm2-135m")
+
+
+def small_model() -> Path:
+    """SmolLM2 135M as Q8_0, fetched and converted if it is not there yet."""
+    if size := sum(file.size for file in missing_files(PROFILE)):
+        note(
+            f"Fetching {PROFILE.title} ({PROFILE.licence}, {megabytes(size)}) from Hugging Face "
+            f"and converting it to GGUF, in {PROFILE.folder()}."
+        )
+    with progress() as update:
+        return fetch(PROFILE, progress=update)
