@@ -19,7 +19,7 @@ from .harness import Report, Settings, resident_bytes, speed
 from .instant import Instant
 
 PROMPT = "The long history of the city of Rome begins, according to the legend, with"
-TOKENS = 64
+TOKENS = 32
 CONTEXT = 512
 
 
@@ -47,7 +47,8 @@ def run(settings: Settings) -> bool:
 
 def ours(session: Session, prompt: list[int], options: Options, count: int = TOKENS) -> float:
     session.replace(prompt)
-    return speed(lambda: len(session.generate(**{**options, "max_tokens": count}).tokens))
+    options = {**options, "max_tokens": count}
+    return speed(lambda: len(session.generate(**options).tokens))
 
 
 def _against_bare(report: Report, loom: Loom, path: Path, threads: int) -> None:

@@ -22,9 +22,10 @@ def show(value: object) -> str:
 
 
 def integer(name: str, value: object, low: int, high: int) -> int:
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):  # noqa: SIM102
-        if low <= int(value) <= high:
-            return int(value)
+    if not isinstance(value, int) and isinstance(value, numbers.Integral):
+        value = int(value)
+    if type(value) is int and low <= value <= high:
+        return value
     raise InvalidInput(f"{name} must be an integer from {low} to {high}, not {show(value)}")
 
 

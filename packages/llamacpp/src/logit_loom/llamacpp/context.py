@@ -1,6 +1,7 @@
 """A llama.cpp context. Every argument is checked here, since the engine aborts on a bad one."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from logit_loom.core import (
 from logit_loom.core.backend import Logits
 
 from .engine import Handle, Owner, api, recent_errors, uninterrupted
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def new_context(model: Handle, info: ModelInfo, allocation: Allocation, **settings: Any) -> Handle:
@@ -46,7 +49,14 @@ def new_context(model: Handle, info: ModelInfo, allocation: Allocation, **settin
                 f"llama.cpp could not make a context of {allocation.branches} x "
                 f"{allocation.context} tokens ({recent_errors()}); try a smaller one"
             )
-        return Handle(pointer, api.llama_free, model)
+        return Handle(pointer, _free_context, model)
+
+
+def _free_context(pointer: int) -> None:
+    api.llama_free(pointer)
+    # glibc keeps a freed cache of up to 32 MB in its heap, where small objects soon pin it.
+    if _malloc_trim:
+        _malloc_trim(0)
 
 
 class Batch:
@@ -68,15 +78,17 @@ class Batch:
             raise BackendError(f"llama.cpp failed to decode, status {status}: {recent_errors()}")
 
 
-def read_floats(pointer: Any, into: Logits) -> None:
+def read_floats(pointer: Any, count: int) -> Logits:
+    """A copy of the engine's output, which it overwrites in its next call."""
     if not pointer:
         raise BackendError(f"llama.cpp gave no output: {recent_errors()}")
-    ctypes.memmove(into.ctypes.data, pointer, into.nbytes)
+    floats = (ctypes.c_float * count).from_address(ctypes.addressof(pointer.contents))
+    return np.frombuffer(floats, np.float32).copy()
 
 
 class LlamaContext:
     def __init__(self, model: Handle, info: ModelInfo, allocation: Allocation) -> None:
-        handle = new_context(model, info, allocation, pooling_type=api.LLAMA_POOLING_TYPE_NONE)
+        handle = new_context(model, info, allocation)
         self._memory = api.llama_get_memory(handle)
         if not self._memory or not api.llama_get_causal_attn(handle):
             raise Unsupported(
@@ -89,43 +101,50 @@ class LlamaContext:
         self._vocabulary_size = info.vocabulary_size
         self._lock = threading.Lock()
 
+    def _claim(self) -> threading.Lock:
+        if self._lock.locked():
+            raise Busy("another thread is using this context")
+        return self._lock
+
     @contextmanager
     def _using(self, *branches: int) -> Iterator[Handle]:
         for branch in branches:
             checks.integer("a branch", branch, 0, self._allocation.branches - 1)
-        if self._lock.locked():
-            raise Busy("another thread is using this context")
-        with self._lock:
-            yield self._owner.get()
+        with self._claim():
+            handle = self._owner.get()  # Held, since `_memory` lives only as long as it does.
+            yield handle
 
     def _length(self, branch: int) -> int:
         return int(api.llama_memory_seq_pos_max(self._memory, branch)) + 1
 
     def decode(self, rows: Sequence[Row]) -> Logits:
-        with self._using(*{row.branch for row in rows}) as context:
-            self._check(rows)
+        with self._claim():
+            context, wanted = self._owner.get(), self._check(rows)
             self._batch.process(context, rows)
-            wanted = [index for index, row in enumerate(rows) if row.wants_logits]
-            logits = np.empty((len(wanted), self._vocabulary_size), np.float32)
-            for line, index in enumerate(wanted):
-                read_floats(api.llama_get_logits_ith(context, index), logits[line])
-            return logits
+            size = self._vocabulary_size
+            if not wanted:
+                return np.empty((0, size), np.float32)
+            return read_floats(api.llama_get_logits(context), wanted * size).reshape(wanted, size)
 
-    def _check(self, rows: Sequence[Row]) -> None:
+    def _check(self, rows: Sequence[Row]) -> int:
+        """Check the rows, and count those that want logits."""
         if not 1 <= len(rows) <= self._allocation.batch:
             raise InvalidInput(
                 f"a decode takes 1 to {self._allocation.batch} rows, not {len(rows)}"
             )
         lengths: dict[int, int] = {}
-        for token, branch, position, _ in rows:
-            if type(token) is not int or not 0 <= token < self._vocabulary_size:
-                checks.token_id("a row", token, self._vocabulary_size)
+        wanted = 0
+        for token, branch, position, wants_logits in rows:
+            checks.integer("a row's token", token, 0, self._vocabulary_size - 1)
+            checks.integer("a row's branch", branch, 0, self._allocation.branches - 1)
             length = lengths[branch] if branch in lengths else self._length(branch)
             if position != length:
                 raise InvalidInput(f"branch {branch} goes on at position {length}, not {position}")
             if length >= self._allocation.context:
                 raise InvalidInput(f"branch {branch} is full at {length} tokens")
             lengths[branch] = length + 1
+            wanted += bool(wants_logits)
+        return wanted
 
     def truncate(self, branch: int, length: int) -> bool:
         with self._using(branch):

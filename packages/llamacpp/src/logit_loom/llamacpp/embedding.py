@@ -53,5 +53,5 @@ def embed(
         if memory := api.llama_get_memory(context):
             api.llama_memory_clear(memory, False)
         batch.process(context, [Row(token, 0, at, True) for at, token in enumerate(tokens)])
-        read_floats(api.llama_get_embeddings_seq(context, 0), vectors[index])
+        vectors[index] = read_floats(api.llama_get_embeddings_seq(context, 0), vectors.shape[1])
     return vectors

@@ -131,8 +131,7 @@ class Handle:
 
 
 def _release(free: Callable[[Any], None], pointer: Any, parent: object) -> None:
-    with uninterrupted():
-        free(pointer)
+    free(pointer)
 
 
 class Owner:
@@ -148,4 +147,5 @@ class Owner:
         return handle
 
     def close(self) -> None:
-        self._handle = None
+        with uninterrupted():
+            self._handle = None

@@ -71,7 +71,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             self._step()
             yield item
 
-    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._step()
         return _bounded(super().call(context, function, *args, **kwargs))
 

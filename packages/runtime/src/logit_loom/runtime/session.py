@@ -148,7 +148,7 @@ class Session:
     def _complete(self, tokens: list[int], request: Request, limits: Limits) -> Stream:
         """Serve one request and close. The prompt is left for the first step to decode."""
         with self._claim() as claim:
-            claim.callback(self.close)
+            claim.callback(lambda: self._decoder.close())  # And keeps this session alive.
             self._slot.extend(tokens)
             return self._start(request, limits, Progress.start(request), claim)
 

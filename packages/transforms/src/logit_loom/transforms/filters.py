@@ -9,7 +9,7 @@ import numpy as np
 
 from logit_loom.core.backend import Logits
 
-from .ranking import Indices, best, entropy, softmax
+from .ranking import Indices, best, entropy, peak, softmax, weights
 
 
 def top_k(logits: Logits, k: int) -> Indices:
@@ -18,19 +18,20 @@ def top_k(logits: Logits, k: int) -> Indices:
 
 def top_p(logits: Logits, p: float) -> Indices:
     """The fewest best tokens whose probabilities add up to ``p``."""
-    probabilities = softmax(logits)
+    shares = weights(logits, peak(logits))
+    wanted = p * float(np.add.reduce(shares))
     count = 256  # The nucleus is usually small, so avoid sorting the vocabulary.
     while True:
         ranked = best(logits, count)
-        total = probabilities[ranked].cumsum(dtype=np.float64)
-        if total[-1] >= p or count >= logits.size:
-            return ranked[: total.searchsorted(p) + 1]
+        total = np.add.accumulate(shares[ranked], dtype=np.float64)
+        if count >= logits.size or total[-1] >= wanted:
+            return ranked[: total.searchsorted(wanted) + 1]
         count *= 4
 
 
 def min_p(logits: Logits, p: float) -> Indices:
     """The tokens at least ``p`` times as likely as the best."""
-    return np.flatnonzero(logits >= logits.max() + math.log(p))
+    return np.flatnonzero(logits >= peak(logits) + math.log(p))
 
 
 def typical_p(logits: Logits, p: float) -> Indices:
@@ -45,7 +46,7 @@ def typical_p(logits: Logits, p: float) -> Indices:
 def top_n_sigma(logits: Logits, n: float) -> Indices:
     """The tokens within ``n`` standard deviations of the best logit. Masked ones do not count."""
     deviation = logits[logits > -np.inf].std(dtype=np.float64)
-    return np.flatnonzero(logits >= logits.max() - n * deviation)
+    return np.flatnonzero(logits >= peak(logits) - n * deviation)
 
 
 def xtc(logits: Logits, threshold: float) -> Indices:

@@ -41,13 +41,13 @@ class Metrics(NamedTuple):
 def logprob(logits: Logits, token: int, count: int) -> Logprob:
     normaliser = log_normaliser(logits)
     top = best(logits, count).tolist() if count else []
-    pairs = [(other, float(logits[other]) - normaliser) for other in top]
-    return Logprob(token, float(logits[token]) - normaliser, pairs)
+    pairs = [(other, logits.item(other) - normaliser) for other in top]
+    return Logprob(token, logits.item(token) - normaliser, pairs)
 
 
 def of_model(logits: Logits, token: int, before: float, count: int) -> Measures:
     """``before`` is the total surprisal of the ``count - 1`` earlier tokens."""
-    surprisal = log_normaliser(logits) - float(logits[token])
+    surprisal = log_normaliser(logits) - logits.item(token)
     return _measures(softmax(logits), surprisal, before, count)
 
 

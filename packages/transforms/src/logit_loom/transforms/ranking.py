@@ -1,5 +1,10 @@
-"""Fast, tie-stable arithmetic on one line of logits."""
+"""Fast, tie-stable arithmetic on one line of logits.
 
+A decode leaves the processor's caches cold, so each distinct numpy call costs about as much as a
+pass over the logits. Hence the few calls here, and their bare forms.
+"""
+
+import math
 from typing import TypeAlias
 
 import numpy as np
@@ -18,33 +23,41 @@ def best(logits: Logits, count: int) -> Indices:
     """The indices of the ``count`` highest logits, best first, with ties by ascending index."""
     columns = logits.size // _ROWS
     if not 0 < count < columns:
-        return np.argsort(-logits, kind="stable")[:count]
+        return (-logits).argsort(kind="stable")[:count]
     # At least `count` logits reach the count-th highest column maximum, and few more do. Two
     # vectorised passes find them several times faster than a partition of the whole line.
-    peaks = logits[: columns * _ROWS].reshape(_ROWS, columns).max(axis=0)
+    peaks = np.maximum.reduce(logits[: columns * _ROWS].reshape(_ROWS, columns))
     peaks.partition(columns - count)
     (near,) = (logits >= peaks[columns - count]).nonzero()
-    return near[(-logits[near]).argsort(kind="stable")[:count]]
+    return near.take((-logits[near]).argsort(kind="stable")[:count])
 
 
-def weights(logits: Logits, temperature: float = 1.0) -> Logits:
+def peak(logits: Logits) -> float:
+    """The highest logit, or NaN if there is one. ``argmax`` starts up far faster than ``max``."""
+    highest: float = logits.item(logits.argmax())
+    return highest
+
+
+@np.errstate(over="ignore")  # Overflow here is to minus infinity, which is right.
+def weights(logits: Logits, highest: float, temperature: float = 1.0) -> Logits:
     """Unnormalised probabilities, of which the largest is 1."""
-    with np.errstate(over="ignore"):  # Overflow here is to minus infinity, which is right.
-        shifted: Logits = logits - logits.max()
-        if temperature != 1:
-            shifted /= max(temperature, _COLDEST)
-    return np.exp(shifted, out=shifted)
+    shifted = logits - highest
+    if temperature != 1:
+        shifted /= max(temperature, _COLDEST)
+    np.exp(shifted, out=shifted)
+    return shifted
 
 
 def softmax(logits: Logits, temperature: float = 1.0) -> Logits:
-    result = weights(logits, temperature)
-    result /= result.sum()
+    result = weights(logits, peak(logits), temperature)
+    result /= np.add.reduce(result)
     return result
 
 
 def log_normaliser(logits: Logits) -> float:
     """What to subtract from a logit to get its log-probability."""
-    return float(logits.max()) + float(np.log(weights(logits).sum()))
+    highest = peak(logits)
+    return highest + math.log(np.add.reduce(weights(logits, highest)))
 
 
 def entropy(probabilities: NDArray[np.floating]) -> float:
@@ -55,4 +68,4 @@ def entropy(probabilities: NDArray[np.floating]) -> float:
 
 def is_sound(logits: Logits) -> bool:
     """Whether there is no NaN and no plus infinity. One pass: both would win the maximum."""
-    return bool(logits.max() < np.inf)
+    return peak(logits) < math.inf

@@ -14,7 +14,7 @@ from .biases import as_arrays
 from .candidates import all_ids, locate
 from .pipeline import as_logits
 from .position import Position, Randomness
-from .ranking import Indices, TokenIds, softmax
+from .ranking import Indices, TokenIds, peak, softmax
 from .stages import NEW, Stage, StageState, call, failure
 from .step import Step
 
@@ -141,7 +141,7 @@ def certain(token: int) -> Draw:
 
 
 def require_candidate(logits: Logits) -> None:
-    if logits.max() == -np.inf:
+    if peak(logits) == -np.inf:
         raise InvalidInput(
             "every token is masked, so none can be drawn; "
             "the transforms and logit_bias must leave at least one logit above -inf"
@@ -154,22 +154,16 @@ def _keep(ids: TokenIds, values: Logits, kept: Indices) -> tuple[TokenIds, Logit
     return ids[kept], values[kept]
 
 
-def _invert(probabilities: np.ndarray, uniform: float) -> int:
-    """The index at which the running total passes the share ``uniform`` of the whole."""
-    start = 0
-    if probabilities.size > 4 * _BLOCK:
-        # A running total cannot be vectorised, and sums of blocks can: find the block first.
-        sums = np.add.reduceat(probabilities, np.arange(0, probabilities.size, _BLOCK))
-        block, uniform = _locate(sums, uniform)
-        start = block * _BLOCK
-        probabilities = probabilities[start : start + _BLOCK]
-    return start + _locate(probabilities, uniform)[0]
-
-
-def _locate(shares: np.ndarray, uniform: float) -> tuple[int, float]:
-    """Which non-zero share ``uniform`` falls in, and how far into it."""
-    total = shares.cumsum(dtype=np.float64)
-    target = min(uniform, 1 - 2**-52) * total[-1]
+def _invert(shares: np.ndarray, uniform: float) -> int:
+    """The index at which the running total passes the part ``uniform`` of the whole."""
+    # A running total cannot be vectorised, and sums of blocks can: of many, find the block first.
+    many = shares.size > 4 * _BLOCK
+    parts = np.add.reduceat(shares, np.arange(0, shares.size, _BLOCK)) if many else shares
+    total = np.add.accumulate(parts, dtype=np.float64)
+    target = min(uniform, 1 - 2**-52) * total.item(-1)
     index = int(total.searchsorted(target, "right"))
-    below = total[index - 1] if index else 0.0
-    return index, (target - below) / (total[index] - below)
+    if not many:
+        return index
+    below, start = total.item(index - 1) if index else 0.0, index * _BLOCK
+    within = (target - below) / (total.item(index) - below)
+    return start + _invert(shares[start : start + _BLOCK], within)

@@ -63,7 +63,7 @@ class Stops:
 
     def _possible_start(self, data: bytes) -> int:
         """Where the longest ending of ``data`` that begins a stop sequence starts."""
-        for start, byte in enumerate(data):
+        for start, byte in enumerate(data if self.sequences else b""):
             if byte in self._first_bytes:
                 ending = data[start:]
                 if any(stop.startswith(ending) for stop in self.sequences):

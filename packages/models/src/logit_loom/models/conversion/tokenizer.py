@@ -176,6 +176,7 @@ def _write_settings(
     writer.add_add_bos_token(adds_bos and bos is not None)
 
     if (jinja := folder / "chat_template.jinja").exists():
-        writer.add_chat_template(read_bytes(jinja, MAX_JSON_BYTES).decode("utf-8-sig", "replace"))
+        source = read_bytes(jinja, MAX_JSON_BYTES).decode("utf-8-sig", "replace")
+        writer.add_chat_template(source.replace("\r\n", "\n"))
     elif settings.chat_template:
         writer.add_chat_template(msgspec.to_builtins(settings.chat_template))
