@@ -1,0 +1,138 @@
+"""The command, as a process."""
+
+import base64
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from subprocess import PIPE
+
+import pytest
+
+from logit_loom.core import Dry, Mirostat, Receipt, Sampling, Xtc
+
+LOOM = [sys.executable, "-m", "logit_loom.cli"]
+
+
+def loom(*arguments, status=0, stdin=b""):
+    done = subprocess.run([*LOOM, *map(str, arguments)], input=stdin, capture_output=True)
+    assert (done.returncode, b"Traceback" in done.stderr) == (status, False), done.stderr
+    return done.stdout.decode(), done.stderr.decode()
+
+
+def test_run_a_profile_by_id(smollm, tmp_path):
+    receipt = tmp_path / "receipt.json"
+    out, _ = loom(
+        "run", "smollm2-135m", "The capital of France is", "--stop", ".", "--receipt", receipt
+    )
+    assert out == " Paris\n"
+    assert Receipt.load(receipt).stop == b"."
+
+
+def test_chat_from_standard_input_as_json(tiny, tiny_path):
+    arguments = "run", tiny_path, "-", "--chat", "--system", "S", "-n", 5, "--json", "--logprobs", 2
+    result = json.loads(loom(*arguments, stdin="\ufeffé <|end|>".encode())[0])
+    chat = [{"role": "system", "content": "S"}, {"role": "user", "content": "é <|end|>"}]
+    expected = tiny.complete(tiny.chat_tokens(chat), max_tokens=5)
+    assert result["receipt"]["prompt"] == list(expected.receipt.prompt)
+    assert (result["tokens"], result["text"]) == (expected.tokens, expected.text)
+    assert base64.b64decode(result["bytes"]) == expected.bytes
+    assert len(result["logprobs"][0]["top"]) == 2
+
+
+def test_every_sampling_option_reaches_the_plan(tiny_path):
+    flat = {"temperature": 0.7, "seed": 3, "top_k": 9, "top_p": 0.9, "min_p": 0.01}
+    flat |= {"typical_p": 0.8, "top_n_sigma": 2, "repetition_penalty": 1.1, "penalty_window": 7}
+    flat |= {"frequency_penalty": 0.2, "presence_penalty": 0.3}
+    more = {"logit_bias": "4=-inf", "xtc_probability": 0.4, "xtc_threshold": 0.2}
+    more |= {"dry_multiplier": 2, "dry_base": 3, "dry_allowed_length": 4, "dry_window": 5}
+    more |= {"dry_breaker": "!", "mirostat": 1, "mirostat_tau": 2, "mirostat_eta": 0.5}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (flat | more).items()]
+    receipt = json.loads(loom("run", tiny_path, "a", "-n", 1, "--json", *flags)[0])["receipt"]
+    assert Receipt.from_json(json.dumps(receipt)).sampling == Sampling(
+        **flat,
+        logit_bias={4: float("-inf")},
+        xtc=Xtc(0.4, 0.2),
+        dry=Dry(2, 3, 4, 5, ["!"]),
+        mirostat=Mirostat(1, 2, 0.5),
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.gguf", "a"], "does not exist"),
+        (["qwen3-0.6b-q8-0", "a", "--dir", "nowhere"], "loom models fetch qwen3"),
+        (["TINY", "a", "--top-p", "nan"], "top_p"),
+        (["TINY", "a", "--logit-bias", "[red]"], "'[red]'"),
+        (["TINY", "a", "--receipt", "no/such/folder.json"], "cannot write"),
+        (["TINY", "a", "--device", "abacus"], "not available"),
+        (["TINY", ""], "empty"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(tiny_path, arguments, message):
+    out, error = loom("run", *(tiny_path if a == "TINY" else a for a in arguments), status=2)
+    assert (out, error.count("\n"), message in error) == ("", 1, True)
+
+
+def endless(*more):
+    command = [*LOOM, "run", "smollm2-135m", "1, 2, 3,", "-n", "4000", *more]
+    return subprocess.Popen(command, stdout=PIPE, stderr=PIPE)
+
+
+def test_it_streams_and_ctrl_c_keeps_the_receipt(smollm, tmp_path):
+    with endless("--receipt", tmp_path / "receipt.json") as process:
+        first = os.read(process.stdout.fileno(), 1)
+        process.send_signal(signal.SIGINT)
+        text = first + process.communicate()[0]
+    receipt = Receipt.load(tmp_path / "receipt.json")
+    assert (process.returncode, receipt.finish) == (130, "cancelled")
+    assert text == smollm.detokenize(receipt.tokens) + b"\n"
+
+
+def test_a_closed_pipe_ends_it_quietly(smollm):
+    with endless() as process:
+        process.stdout.read(1)
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_a_model_cannot_send_escapes_to_a_terminal(tiny_path):
+    ours, theirs = pty.openpty()
+    command = [*LOOM, "run", tiny_path, "a", "-n", "1", "--logit-bias", "27=99"]
+    subprocess.run(command, stdout=theirs, stderr=PIPE, check=True)
+    assert os.read(ours, 99).rstrip() == rb"\x1b"
+    os.close(ours), os.close(theirs)
+
+
+def test_list_says_what_has_been_run(smollm_path):
+    listed = json.loads(loom("models", "list", "--json")[0])
+    assert {p["id"]: (p["runnable"], p["tested"].startswith("Not run")) for p in listed} == {
+        "smollm2-135m": (True, False),
+        "qwen3-0.6b-q8-0": (True, True),
+        "minit2i-b16": (False, True),
+        "krea-2-turbo": (False, True),
+    }
+    assert "Apache-2.0; fetched" in loom("models", "list")[0]
+
+
+def test_fetch_and_verify(smollm_path, tmp_path):
+    out, error = loom("models", "fetch", "krea-2-turbo", "--dir", tmp_path, "--dry-run")
+    assert (out.count("\n"), "no installed backend" in error) == (3, True)
+    assert (
+        "--acknowledge" in loom("models", "fetch", "krea-2-turbo", "--dir", tmp_path, status=2)[1]
+    )
+    assert "missing" in loom("models", "verify", "smollm2-135m", "--dir", tmp_path, status=1)[0]
+    assert not list(tmp_path.iterdir())
+    assert loom("models", "fetch", "smollm2-135m")[0] == f"{smollm_path}\n"
+    assert json.loads(loom("models", "verify", "smollm2-135m", "--json")[0])["ok"]
+
+
+def test_convert_makes_the_catalogs_file(smollm, smollm_folder, tmp_path):
+    out, _ = loom(
+        "models", "convert", smollm_folder, tmp_path / "m.gguf", "--type", "Q8_0", "--json"
+    )
+    assert json.loads(out)["sha256"] == smollm.info.identity.model
+    (tmp_path / "m.gguf").unlink()

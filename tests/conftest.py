@@ -1,0 +1,71 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from logit_loom.models import convert
+from logit_loom.models.profiles import models_directory
+from logit_loom.runtime import Loom
+from tests.support.tiny import write_tiny
+from xtask.small_model import PROFILE, small_model
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Downloads are kept between runs. Digests and trial verdicts are not."""
+    os.environ["LOGIT_LOOM_MODELS"] = str(models_directory())
+    os.environ["LOGIT_LOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def smollm_path():
+    return small_model()
+
+
+@pytest.fixture(scope="session")
+def smollm_folder(smollm_path):
+    return (PROFILE.folder() / PROFILE.files[0].path).parent
+
+
+@pytest.fixture(scope="session")
+def smollm(smollm_path):
+    """Trained weights, as Q8_0."""
+    with Loom.load(smollm_path, device="cpu", threads=2) as loom:
+        yield loom
+
+
+@pytest.fixture(scope="session")
+def smollm_f32(smollm_folder, tmp_path_factory):
+    path = convert(smollm_folder, tmp_path_factory.mktemp("f32") / "model.gguf", type="f32")
+    with Loom.load(path, device="cpu", threads=2) as loom:
+        yield loom
+    path.unlink()
+
+
+@pytest.fixture(scope="session")
+def tiny_path(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_path):
+    """Generated weights on the real engine, for mechanics. Tokens 0 to 255 are the bytes."""
+    with Loom.load(tiny_path, device="cpu", threads=1) as loom:
+        yield loom
+
+
+@pytest.fixture(scope="session")
+def tiny_spm(tmp_path_factory):
+    """The same with a SentencePiece vocabulary, which wants BOS and a leading space."""
+    path = write_tiny(tmp_path_factory.mktemp("spm") / "spm.gguf", sentencepiece=True)
+    with Loom.load(path, device="cpu", threads=1) as loom:
+        yield loom
