@@ -147,7 +147,8 @@ def test_it_needs_no_torch_and_gives_the_same_bytes_from_files_saved_on_windows(
     assert GgufHeader(first)["tokenizer.chat_template"] == "{{ messages }}\n!"
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         path.write_text(path.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
-    code = "import sys; sys.modules['torch'] = None; from logit_loom.models import convert; convert(*sys.argv[1:])"
+    code = "import sys; sys.modules['torch'] = None\n"
+    code += "from logit_loom.models import convert; convert(*sys.argv[1:])"
     subprocess.run([sys.executable, "-c", code, folder, tmp_path / "second.gguf"], check=True)
     assert file_digest(first) == file_digest(tmp_path / "second.gguf")
 

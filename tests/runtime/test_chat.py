@@ -124,7 +124,8 @@ def test_bos_is_there_exactly_once(tiny_spm, start):
             "steps",
         ),
         (
-            "{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "{% set n = namespace(s='a') %}"
+            "{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
             "longer than",
         ),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),

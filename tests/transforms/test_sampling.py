@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from logit_loom.core import Dry, InvalidInput, Mirostat, Sampling, Xtc
 from logit_loom.transforms import sample
+from logit_loom.transforms.ranking import log_normaliser
 from logit_loom.transforms.samplers import _invert
 
 LOGITS = np.log([0.15, 0.5, 0.05, 0.3])
@@ -110,3 +111,11 @@ def test_extremes_never_give_nan_or_a_masked_token(logits, plan):
     draw = sample(logits, plan, history=[0, 1] * 30)
     assert logits[draw.token] > -math.inf
     assert draw.probabilities.sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("shift", [-1000, -29, 0, 59, 1000])
+def test_the_normaliser_at_any_height(shift):
+    logits = (np.random.default_rng(0).normal(0, 4, 5000) - 15).astype(np.float32)
+    logits += shift - logits.max()
+    expected = np.logaddexp.reduce(logits.astype(np.float64))
+    assert log_normaliser(logits) == pytest.approx(expected, abs=1e-6)

@@ -8,7 +8,7 @@ BENCHMARKS = ("text",)
 
 parser = argparse.ArgumentParser(prog="python -m xtask bench")
 parser.add_argument("name", choices=BENCHMARKS)
-parser.add_argument("--pairs", type=int, default=41, help=f"at least {MIN_PAIRS}")
+parser.add_argument("--pairs", type=int, default=61, help=f"at least {MIN_PAIRS}")
 parser.add_argument("--threads", type=int, default=2)
 arguments = parser.parse_args()
 if arguments.pairs < MIN_PAIRS:

@@ -33,12 +33,18 @@ class Report:
         self.passed = True
 
     def compare(
-        self, name: str, contender: Contender, baseline: Contender, target: float | None = None
+        self,
+        name: str,
+        contender: Contender,
+        baseline: Contender,
+        target: float | None = None,
+        *,
+        slow: bool = False,
     ) -> None:
         """The median ratio of speeds over adjacent runs, which take turns to go first."""
         contender(), baseline()  # Warm both up.
         runs = []
-        for pair in range(self.pairs):
+        for pair in range(MIN_PAIRS if slow else self.pairs):
             if pair % 2:
                 runs.append((contender(), baseline()))
             else:

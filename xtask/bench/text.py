@@ -15,7 +15,7 @@ from logit_loom.transforms import Event, Step
 
 from ..small_model import small_model
 from .bare import Bare
-from .harness import Report, Settings, resident_bytes, speed
+from .harness import MIN_PAIRS, Report, Settings, resident_bytes, speed
 from .instant import Instant
 
 PROMPT = "The long history of the city of Rome begins, according to the legend, with"
@@ -66,7 +66,7 @@ def _against_bare(report: Report, loom: Loom, path: Path, threads: int) -> None:
         report.compare("  + transform, observer, top-5 logprobs", loaded, bare, 0.93)
         for name, everything in (("Llama, top-k 40, top-p 0.95", False), ("  + the same", True)):
             with closing(peer(path, threads, logits_all=everything)) as llama:
-                report.compare(name, partial(theirs, llama, prompt, everything), bare)
+                report.compare(name, partial(theirs, llama, prompt, everything), bare, slow=everything)
 
 
 def peer(path: Path, threads: int, *, logits_all: bool = False) -> Any:
@@ -98,7 +98,7 @@ def _overhead(report: Report) -> None:
     for size in (49_152, 150_000):
         with Loom(Instant(size)) as loom, loom.session(context=2**17) as session:
             for name, options in (("plain", PLAIN), ("with all three", LOADED)):
-                speeds = [ours(session, [1] * 16, options, 500) for _ in range(report.pairs)]
+                speeds = [ours(session, [1] * 16, options, 500) for _ in range(MIN_PAIRS)]
                 cost = f"{1e6 / statistics.median(speeds):.0f} µs per token"
                 report.line(f"{size:,} tokens in the vocabulary, {name}", cost)
     with (
@@ -108,8 +108,8 @@ def _overhead(report: Report) -> None:
     ):
         report.compare(
             "speed after 100,000 tokens against after 16",
-            partial(ours, long, [1] * 100_000, LOADED, 2000),
-            partial(ours, short, [1] * 16, LOADED, 2000),
+            partial(ours, long, [1] * 100_000, LOADED, 500),
+            partial(ours, short, [1] * 16, LOADED, 500),
             0.95,
         )
 

@@ -83,7 +83,7 @@ def read_floats(pointer: Any, count: int) -> Logits:
     if not pointer:
         raise BackendError(f"llama.cpp gave no output: {recent_errors()}")
     floats = (ctypes.c_float * count).from_address(ctypes.addressof(pointer.contents))
-    return np.frombuffer(floats, np.float32).copy()
+    return np.frombuffer(memoryview(floats), np.float32).copy()
 
 
 class LlamaContext:

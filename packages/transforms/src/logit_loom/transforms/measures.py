@@ -39,8 +39,8 @@ class Metrics(NamedTuple):
 
 
 def logprob(logits: Logits, token: int, count: int) -> Logprob:
-    normaliser = log_normaliser(logits)
     top = best(logits, count).tolist() if count else []
+    normaliser = log_normaliser(logits, logits.item(top[0]) if top else None)
     pairs = [(other, logits.item(other) - normaliser) for other in top]
     return Logprob(token, logits.item(token) - normaliser, pairs)
 

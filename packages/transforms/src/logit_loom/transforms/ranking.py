@@ -41,7 +41,7 @@ def peak(logits: Logits) -> float:
 @np.errstate(over="ignore")  # Overflow here is to minus infinity, which is right.
 def weights(logits: Logits, highest: float, temperature: float = 1.0) -> Logits:
     """Unnormalised probabilities, of which the largest is 1."""
-    shifted = logits - highest
+    shifted: Logits = logits - highest
     if temperature != 1:
         shifted /= max(temperature, _COLDEST)
     np.exp(shifted, out=shifted)
@@ -54,9 +54,12 @@ def softmax(logits: Logits, temperature: float = 1.0) -> Logits:
     return result
 
 
-def log_normaliser(logits: Logits) -> float:
-    """What to subtract from a logit to get its log-probability."""
-    highest = peak(logits)
+def log_normaliser(logits: Logits, highest: float | None = None) -> float:
+    """What to subtract from a logit to get its log-probability. ``highest`` saves finding it."""
+    if highest is None:
+        highest = peak(logits)
+    if -30 < highest < 60:  # Float32 has the range for these as they are, which saves a pass.
+        return math.log(np.add.reduce(np.exp(logits)))
     return highest + math.log(np.add.reduce(weights(logits, highest)))
 
 

@@ -45,6 +45,8 @@ class Stops:
 
     def feed(self, held: Held, piece: bytes) -> Released:
         """Take one more piece. After a match, the text ends before it and nothing is held."""
+        if not held.data and piece.isascii() and self._first_bytes.isdisjoint(piece):
+            return Released(piece.decode(), held)  # The usual case.
         data, shown = held.data + piece, held.shown
         if found := [stop for stop in self.sequences if stop in data]:
             stop = min(found, key=lambda stop: (data.index(stop), -len(stop)))
@@ -63,7 +65,7 @@ class Stops:
 
     def _possible_start(self, data: bytes) -> int:
         """Where the longest ending of ``data`` that begins a stop sequence starts."""
-        for start, byte in enumerate(data if self.sequences else b""):
+        for start, byte in enumerate(data):
             if byte in self._first_bytes:
                 ending = data[start:]
                 if any(stop.startswith(ending) for stop in self.sequences):
