@@ -100,6 +100,7 @@ class LlamaContext:
         self._allocation = allocation
         self._vocabulary_size = info.vocabulary_size
         self._lock = threading.Lock()
+        self._lengths: dict[int, int] = {}  # As the last decode left them, to save asking.
 
     def _claim(self) -> threading.Lock:
         if self._lock.locked():
@@ -111,6 +112,7 @@ class LlamaContext:
         for branch in branches:
             checks.integer("a branch", branch, 0, self._allocation.branches - 1)
         with self._claim():
+            self._lengths = {}
             handle = self._owner.get()  # Held, since `_memory` lives only as long as it does.
             yield handle
 
@@ -119,20 +121,21 @@ class LlamaContext:
 
     def decode(self, rows: Sequence[Row]) -> Logits:
         with self._claim():
-            context, wanted = self._owner.get(), self._check(rows)
+            context, lengths, self._lengths = self._owner.get(), self._lengths, {}
+            wanted = self._check(rows, lengths)
             self._batch.process(context, rows)
+            self._lengths = lengths
             size = self._vocabulary_size
             if not wanted:
                 return np.empty((0, size), np.float32)
             return read_floats(api.llama_get_logits(context), wanted * size).reshape(wanted, size)
 
-    def _check(self, rows: Sequence[Row]) -> int:
-        """Check the rows, and count those that want logits."""
+    def _check(self, rows: Sequence[Row], lengths: dict[int, int]) -> int:
+        """Check the rows, add them to ``lengths``, and count those that want logits."""
         if not 1 <= len(rows) <= self._allocation.batch:
             raise InvalidInput(
                 f"a decode takes 1 to {self._allocation.batch} rows, not {len(rows)}"
             )
-        lengths: dict[int, int] = {}
         wanted = 0
         for token, branch, position, wants_logits in rows:
             checks.integer("a row's token", token, 0, self._vocabulary_size - 1)

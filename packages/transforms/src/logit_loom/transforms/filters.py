@@ -1,6 +1,7 @@
-"""Truncation filters. Each takes logits and gives the indices that survive, in any order.
+"""Truncation filters. Each takes logits and gives the indices that survive.
 
-Their edge cases are llama.cpp's, against which the tests hold them.
+The order of those is free, except that equal logits keep theirs: ties stay settled by id.
+The edge cases are llama.cpp's, against which the tests hold them.
 """
 
 import math
@@ -11,16 +12,19 @@ from logit_loom.core.backend import Logits
 
 from .ranking import Indices, best, entropy, peak, softmax, weights
 
-
-def top_k(logits: Logits, k: int) -> Indices:
-    return best(logits, k)
+_FEW = 256
 
 
 def top_p(logits: Logits, p: float) -> Indices:
     """The fewest best tokens whose probabilities add up to ``p``."""
-    shares = weights(logits, peak(logits))
+    highest = peak(logits)
+    if logits.size <= _FEW:  # As after top-k. One running total serves for the whole as well.
+        ranked = best(logits, _FEW)
+        total = np.add.accumulate(weights(logits[ranked], highest))
+        return ranked[: total.searchsorted(p * total.item(-1)) + 1]
+    shares = weights(logits, highest)
     wanted = p * float(np.add.reduce(shares))
-    count = 256  # The nucleus is usually small, so avoid sorting the vocabulary.
+    count = _FEW  # The nucleus is usually small, so avoid sorting the vocabulary.
     while True:
         ranked = best(logits, count)
         total = np.add.accumulate(shares[ranked], dtype=np.float64)

@@ -29,7 +29,7 @@ class Randomness:
 
     def bits(self, length: int, purpose: str) -> bytes:
         address = struct.pack("<3Q", self.fix_seed(), self.stream, length) + purpose.encode()
-        return hashlib.sha256(b"logit-loom/draw/1\0" + address).digest()
+        return hashlib.blake2b(address, person=b"logit-loom/draw1").digest()
 
 
 class Position(NamedTuple):

@@ -38,13 +38,14 @@ def peak(logits: Logits) -> float:
     return highest
 
 
-@np.errstate(over="ignore")  # Overflow here is to minus infinity, which is right.
 def weights(logits: Logits, highest: float, temperature: float = 1.0) -> Logits:
     """Unnormalised probabilities, of which the largest is 1."""
-    shifted: Logits = logits - highest
-    if temperature != 1:
-        shifted /= max(temperature, _COLDEST)
-    np.exp(shifted, out=shifted)
+    if temperature == 1 and highest < 1e30:
+        shifted: Logits = logits - highest
+    else:
+        with np.errstate(over="ignore"):  # Overflow here is to minus infinity, which is right.
+            shifted = (logits - highest) / max(temperature, _COLDEST)
+    np.exp(shifted, shifted)
     return shifted
 
 

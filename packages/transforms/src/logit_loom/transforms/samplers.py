@@ -1,6 +1,8 @@
 """Samplers: from final logits to a token. Their state is a value that the caller keeps."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from itertools import accumulate
 from typing import Any, Protocol, SupportsIndex
 
 import numpy as np
@@ -14,7 +16,7 @@ from .biases import as_arrays
 from .candidates import all_ids, locate
 from .pipeline import as_logits
 from .position import Position, Randomness
-from .ranking import Indices, TokenIds, peak, softmax
+from .ranking import Indices, TokenIds, best, peak, softmax
 from .stages import NEW, Stage, StageState, call, failure
 from .step import Step
 
@@ -47,7 +49,7 @@ class PlanSampler:
         locate(self._biased, self._ids)
         every: list[tuple[Callable[[Logits, Any], Indices], float, float]] = [
             (filters.top_n_sigma, plan.top_n_sigma, 0),
-            (filters.top_k, plan.top_k, 0),
+            (best, plan.top_k, 0),
             (filters.typical_p, plan.typical_p, 1),
             (filters.top_p, plan.top_p, 1),
             (filters.min_p, plan.min_p, 0),
@@ -63,7 +65,7 @@ class PlanSampler:
         probabilities = softmax(logits, plan.temperature)
         if plan.mirostat:
             kept = mirostat.truncate(probabilities, plan.mirostat, state, self._ids.size)
-            ids, probabilities = _keep(ids, probabilities, kept)
+            ids, probabilities = ids[kept], probabilities[kept]
             probabilities /= probabilities.sum()
         index = _invert(probabilities, position.uniform("token"))
         if plan.mirostat:
@@ -86,9 +88,11 @@ class PlanSampler:
         require_candidate(logits)
         ids = self._ids
         for keep, value in self._filters:
-            ids, logits = _keep(ids, logits, keep(logits, value))
+            kept = keep(logits, value)
+            ids, logits = ids[kept], logits[kept]
         if (xtc := self._plan.xtc) and position.uniform("xtc") < xtc.probability:
-            ids, logits = _keep(ids, logits, filters.xtc(logits, xtc.threshold))
+            kept = filters.xtc(logits, xtc.threshold)
+            ids, logits = ids[kept], logits[kept]
         return ids, logits
 
 
@@ -133,7 +137,9 @@ def sample(
     sampler = PlanSampler(checks.instance("sampling", sampling, Sampling), line.size, piece)
     position = Position(past, past.size, Randomness(sampling.seed))
     (token, ids, probabilities), _ = sampler.draw(line, position, sampler.initial)
-    return Draw(token, ids[probabilities > 0], probabilities[probabilities > 0])
+    order = ids.argsort()
+    order = order[probabilities[order] > 0]
+    return Draw(token, ids[order], probabilities[order])
 
 
 def certain(token: int) -> Draw:
@@ -148,22 +154,16 @@ def require_candidate(logits: Logits) -> None:
         )
 
 
-def _keep(ids: TokenIds, values: Logits, kept: Indices) -> tuple[TokenIds, Logits]:
-    """Narrow the candidates. They stay in the order of their ids, which settles every tie."""
-    kept.sort()
-    return ids[kept], values[kept]
-
-
 def _invert(shares: np.ndarray, uniform: float) -> int:
     """The index at which the running total passes the part ``uniform`` of the whole."""
     # A running total cannot be vectorised, and sums of blocks can: of many, find the block first.
-    many = shares.size > 4 * _BLOCK
+    many = shares.size > _BLOCK
     parts = np.add.reduceat(shares, np.arange(0, shares.size, _BLOCK)) if many else shares
-    total = np.add.accumulate(parts, dtype=np.float64)
-    target = min(uniform, 1 - 2**-52) * total.item(-1)
-    index = int(total.searchsorted(target, "right"))
+    total = list(accumulate(parts.tolist()))
+    target = min(uniform, 1 - 2**-52) * total[-1]
+    index = bisect_right(total, target)
     if not many:
         return index
-    below, start = total.item(index - 1) if index else 0.0, index * _BLOCK
-    within = (target - below) / (total.item(index) - below)
+    below, start = total[index - 1] if index else 0.0, index * _BLOCK
+    within = (target - below) / (total[index] - below)
     return start + _invert(shares[start : start + _BLOCK], within)
