@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from logit_loom.core import LoomError, Receipt
 from logit_loom.core.documents import Document
-from logit_loom.models import locate
+from logit_loom.models import locate, verify
 from logit_loom.runtime import Loom
 
 
@@ -32,16 +32,24 @@ class Report(Document, frozen=True):
     output: dict[str, Any] | None = None
 
 
-def main(name: str, experiment: Callable[[Loom], Findings]) -> None:
+def main(name: str, experiment: Callable[[Loom], Findings], *, verified: bool = False) -> None:
+    """With ``verified``, the model must be a profile, and its files are checked first."""
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("model", help="a GGUF file, or the id of a fetched profile")
     parser.add_argument("--no-output", action="store_true", help="leave out the generated output")
     arguments = parser.parse_args()
     try:
+        if verified and not (verification := verify(arguments.model)).ok:
+            wrong = ", ".join(f"{f.name} is {f.status}" for f in verification.files if not f.ok)
+            parser.exit(1, f"error: {arguments.model} does not verify: {wrong}\n")
         with Loom.load(locate(arguments.model)) as loom:
             checks, facts, receipts, output = experiment(loom)
     except LoomError as error:
         parser.exit(2, f"error: {error}\n")
+    if verified:
+        hashes = [file.sha256 for file in verification.files]
+        checks = {"loaded_the_verified_file": loom.info.identity.model in hashes, **checks}
+        facts = {"verification": verification.digest, **facts}
     report = Report(
         runbook=name,
         passed=all(checks.values()),

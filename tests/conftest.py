@@ -1,4 +1,6 @@
 import os
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -6,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from logit_loom.models import convert
 from logit_loom.models.profiles import models_directory
 from logit_loom.runtime import Loom
+from logit_loom.testing import tiny_model
 from tests.support.tiny import write_tiny
 from xtask.small_model import PROFILE, small_model
 
@@ -69,3 +72,22 @@ def tiny_spm(tmp_path_factory):
     path = write_tiny(tmp_path_factory.mktemp("spm") / "spm.gguf", sentencepiece=True)
     with Loom.load(path, device="cpu", threads=1) as loom:
         yield loom
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    """``zoo(kind)`` is a tiny Q8_0 model of that kind, and ``zoo.path(kind)`` its file."""
+    folder = tmp_path_factory.mktemp("zoo")
+
+    @cache
+    def path(kind):
+        return tiny_model(folder / f"{kind}.gguf", kind, weights="q8_0")
+
+    with ExitStack() as stack:
+
+        @cache
+        def load(kind):
+            return stack.enter_context(Loom.load(path(kind), device="cpu", threads=2))
+
+        load.path = path
+        yield load

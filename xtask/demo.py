@@ -5,7 +5,7 @@ from collections import Counter
 from rich.console import Console
 
 from logit_loom.core import Dry, LoomError, Receipt, Sampling
-from logit_loom.runtime import Loom
+from logit_loom.runtime import Checkpoint, Loom
 from logit_loom.transforms import Ban, Event, Stage, Step
 
 from .environment import ROOT, STATE
@@ -65,22 +65,34 @@ def main() -> None:
         stages = no_e, Stage(no_word_twice, id="no-word-twice/1")
         receipt = generate(loom, *stages)
 
-        heading("3. Stop after any token and resume: the tokens are those of an unbroken run.")
+        heading("3. Stop after any token, save, and resume elsewhere as if it had never stopped.")
         with loom.session() as session:
             session.replace(PROMPT)
             first = session.generate(max_tokens=20, sampling=SAMPLING, transforms=stages)
-            rest = session.resume(max_tokens=28)
-        console.print(f"{first.text!r}\n+ {rest.text!r}")
-        console.print(f"the same tokens as in 2: {(*first.tokens, *rest.tokens) == receipt.tokens}")
+            session.checkpoint().save(STATE / "demo.loom")
+        with loom.session(context=128, branches=5) as session:
+            session.restore(Checkpoint.load(STATE / "demo.loom"))
+            rest = session.resume(max_tokens=28, transforms=stages)
+            console.print(f"{first.text!r}\n+ {rest.text!r}")
+            same = (*first.tokens, *rest.tokens) == receipt.tokens
+            console.print(f"the same tokens as in 2: {same}")
 
-        heading("4. Input that would abort the engine is an error, and the model goes on.")
+            heading(
+                "4. Fork four ways. The branches share the prompt, and one decode for each step."
+            )
+            session.replace(PROMPT)
+            forks = [session.fork(stream=stream) for stream in range(1, 5)]
+            for out in session.generate_many(forks, max_tokens=16, sampling=SAMPLING):
+                console.print(repr(out.text))
+
+        heading("5. Input that would abort the engine is an error, and the model goes on.")
         for prompt in ([10**6], "\x04"):
             try:
                 loom.complete(prompt)
             except LoomError as error:
                 console.print(f"{prompt!r} -> {type(error).__name__}: {error}")
 
-        heading("5. The receipt of 2 says what ran.")
+        heading("6. The receipt of 2 says what ran, and runs again.")
         receipt.save(path := STATE / "demo-receipt.json")
         console.print(f"model       sha256 {receipt.identity.model}")
         console.print(f"sampling    {receipt.to_dict()['sampling']}")
@@ -89,6 +101,8 @@ def main() -> None:
                 identity = record.id or "no identity"
                 console.print(f"{kind:<12}{record.name}, {record.calls} calls, {identity}")
         console.print(f"receipt     {receipt.digest}\nsaved as    {path.relative_to(ROOT)}")
+        replayed = loom.replay(Receipt.load(path), transforms=stages)
+        console.print(f"the replay gives the same {replayed.matched} tokens: {bool(replayed)}")
 
 
 if __name__ == "__main__":

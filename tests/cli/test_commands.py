@@ -9,6 +9,7 @@ import subprocess
 import sys
 from subprocess import PIPE
 
+import msgspec
 import pytest
 
 from logit_loom.core import Dry, Mirostat, Receipt, Sampling, Xtc
@@ -69,6 +70,7 @@ def test_every_sampling_option_reaches_the_plan(tiny_path):
         (["TINY", "a", "--logit-bias", "[red]"], "'[red]'"),
         (["TINY", "a", "--receipt", "no/such/folder.json"], "cannot write"),
         (["TINY", "a", "--device", "abacus"], "not available"),
+        (["TINY", "a", "--receipt", "TINY"], "replace the model"),
         (["TINY", ""], "empty"),
     ],
 )
@@ -92,11 +94,25 @@ def test_it_streams_and_ctrl_c_keeps_the_receipt(smollm, tmp_path):
     assert text == smollm.detokenize(receipt.tokens) + b"\n"
 
 
-def test_a_closed_pipe_ends_it_quietly(smollm):
-    with endless() as process:
+def test_a_closed_pipe_ends_it_quietly(smollm, tmp_path):
+    with endless("--receipt", tmp_path / "receipt.json") as process:
         process.stdout.read(1)
         process.stdout.close()
         assert process.stderr.read() == b""
+    assert Receipt.load(tmp_path / "receipt.json").finish == "cancelled"
+
+
+def test_replay(tiny_path, smollm_path, tmp_path):
+    path = tmp_path / "receipt.json"
+    loom("run", tiny_path, "a", "-n", 9, "--top-k", 5, "--exact", "--receipt", path)
+    assert loom("replay", path, "--model", tiny_path)[0] == "the same 9 tokens\n"
+    assert "is for the model" in loom("replay", path, "--model", smollm_path, status=1)[1]
+    receipt = Receipt.load(path)
+    msgspec.structs.replace(receipt, tokens=(*receipt.tokens[:4], 256)).save(path)
+    assert (
+        "token 4 differs: the receipt has 256"
+        in loom("replay", path, "--model", tiny_path, status=1)[0]
+    )
 
 
 def test_a_model_cannot_send_escapes_to_a_terminal(tiny_path):

@@ -92,6 +92,8 @@ def test_refusals(bert, tiny):
         tiny.embed("")
     with pytest.raises(InvalidInput, match="pooling"):
         bert.embed("a", pooling="max")
+    with pytest.raises(Unsupported, match="first token"):
+        tiny.embed("a", pooling="cls")
     with pytest.raises(Cancelled):
         bert.embed("a", cancel=cancel)
     with pytest.raises(Unsupported, match="cannot generate"):

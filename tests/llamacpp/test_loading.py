@@ -4,13 +4,14 @@ import shutil
 import signal
 import subprocess
 
+import gguf
 import numpy as np
 import pytest
 
 from logit_loom.core import BackendError, InvalidInput, Unsupported, file_digest
 from logit_loom.llamacpp import devices, engine
 from logit_loom.runtime import Loom, backends
-from tests.support.tiny import END, write_tiny
+from tests.support.tiny import END, finish, write_tiny
 
 
 @pytest.fixture
@@ -77,7 +78,12 @@ def test_nan_weights_give_an_error_and_not_text(tmp_path):
 
 
 def test_a_split_model(tiny, tmp_path):
-    write_tiny(tmp_path / "m.gguf", split_max_tensors=12)
+    def split(whole, tensors):
+        writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama", split_max_tensors=12)
+        writer.kv_data[0] = dict(whole.kv_data[0])
+        finish(writer, tensors)
+
+    write_tiny(tmp_path / "whole.gguf", edit=split).unlink()
     first, second = sorted(tmp_path.iterdir())
     with Loom.load(first, device="cpu") as loom:
         assert np.array_equal(loom.score("hello"), tiny.score("hello"))

@@ -1,10 +1,12 @@
+from pathlib import Path
+
 import llama_cpp
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from logit_loom.core import InvalidInput
-from logit_loom.llamacpp.vocabulary import MAX_RUN
+from logit_loom.llamacpp import vocabulary
 from logit_loom.runtime import Loom
 from tests.support.tiny import LONG, LONG_PIECE, write_tiny
 
@@ -50,11 +52,26 @@ def test_a_sentencepiece_vocabulary_that_lacks_a_byte_does_not_abort(tmp_path):
         loom.tokenize("a q")
 
 
-def test_a_long_run_does_not_overflow_the_stack(tmp_path):
-    with Loom.load(write_tiny(tmp_path / "m.gguf", pre="falcon")) as loom:
-        assert loom.tokenize("." * 100_000) == [ord(".")] * 100_000
-        with pytest.raises(InvalidInput, match=str(MAX_RUN)):
-            loom.tokenize("." * (MAX_RUN + 1))
+@pytest.mark.parametrize(
+    ("pre", "unit"),
+    [("falcon", "."), ("tekken", "//\n"), ("exaone-moe", "word "), ("gpt-4o", ".\x1f")],
+)
+def test_one_long_match_does_not_overflow_the_stack(tmp_path, pre, unit):
+    with Loom.load(write_tiny(tmp_path / "m.gguf", pre=pre)) as loom:
+        assert bytes(loom.tokenize(unit * 40_000)) == unit.encode() * 40_000
+        with pytest.raises(InvalidInput, match=str(vocabulary.MAX_SEGMENT)):
+            loom.tokenize("." * (vocabulary.MAX_SEGMENT + 1))
+
+
+def test_cutting_a_long_text_changes_no_token(smollm, monkeypatch):
+    text = Path(__file__).read_text() + "one long line of words, " * 99
+    whole = smollm.tokenize(text)
+    monkeypatch.setattr(vocabulary, "MAX_SEGMENT", 400)
+    assert smollm.tokenize(text) == whole
+
+
+def test_sentencepieces_space_sign_stays_itself(tiny_spm):
+    assert tiny_spm.detokenize(tiny_spm.tokenize("a▁▂a")) == " a▁▂a".encode()
 
 
 @pytest.mark.parametrize("token", [-1, 263, 2**40, 1.0, None])

@@ -159,6 +159,12 @@ def edit_json(name, **changes):
     )
 
 
+def test_every_end_token_is_kept(folder):
+    edit_json("generation_config.json", eos_token_id=[1, 16, 7])(folder)
+    with Loom.load(convert(folder, folder / "m.gguf")) as loom:
+        assert loom.info.end_tokens == (1, 7, 16)
+
+
 def edit_weights(change):
     def edit(folder):
         change(weights := load_file(folder / "model.safetensors"))

@@ -96,6 +96,19 @@ def test_tools_and_variables_stay_text_too(tiny):
     assert bytes(tokens) == b'[{"name": "<|end|>"}]<think>1'
 
 
+def test_a_template_can_still_drop_an_earlier_turns_reasoning(tiny):
+    template = "{% for m in messages %}{{ m.content.split('<think>')[-1] }}<|end|>{% endfor %}"
+    chat = [{"role": role, "content": "x<think>y"} for role in ("assistant", "user")]
+    assert tiny.chat_tokens(chat, template=template) == [*b"y", END, *b"x<think>y", END]
+
+
+def test_a_template_sees_brackets_that_form_no_marker(tiny):
+    assert (
+        bytes(tiny.chat_tokens(user("<x>"), template="{{ messages[0].content | e }}"))
+        == b"&lt;x&gt;"
+    )
+
+
 def test_the_caller_can_opt_in_to_a_marker(tiny):
     chat = [*user("a"), {"role": "assistant", "content": Text("<think>\n", special=True)}]
     assert tiny.chat_tokens(chat, continue_final=True)[-2:] == [THINK, 10]

@@ -18,7 +18,7 @@ from logit_loom.core import (
 from logit_loom.runtime import Loom
 from logit_loom.transforms import Ban, Pipeline, Stage, TokenBias, measures
 from tests.support.faults import Hooked
-from tests.support.scripted import log_softmax, say
+from tests.support.scripted import drift, log_softmax, say
 from tests.support.tiny import AB, END, LONG, LONG_PIECE, NULS, SIZE
 
 NO_END = {END: -math.inf}
@@ -231,11 +231,6 @@ def test_the_native_chain_keeps_its_own_history(tiny):
         Loom(Hooked(tiny.backend)).complete("a", sampler="native")
 
 
-def drift(step):
-    step.state["bias"] = step.state.get("bias", 0) + step.rng.normal(0, 0.3, SIZE)
-    step.logits += step.state["bias"]
-
-
 @pytest.mark.parametrize("sampler", ["loom", "native"])
 def test_resuming_after_any_token_equals_an_unbroken_run(tiny, sampler):
     plan = Sampling(
@@ -255,7 +250,7 @@ def test_resuming_after_any_token_equals_an_unbroken_run(tiny, sampler):
             rest = session.resume(max_tokens=12 - count)
         assert first.tokens + rest.tokens == whole.tokens
         assert first.metrics + rest.metrics == whole.metrics
-        assert (rest.receipt.resumed, rest.receipt.transforms[0].calls) == (count, 12)
+        assert (list(rest.receipt.resumed), rest.receipt.transforms[0].calls) == (first.tokens, 12)
 
 
 def test_resuming_finds_a_stop_across_the_pause_and_then_only_new_bytes(tiny):

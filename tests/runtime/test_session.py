@@ -143,7 +143,7 @@ def test_an_open_stream_makes_the_session_busy_until_closed_or_dropped(tiny):
         )
         for _ in session.stream():
             break
-        assert len(session.resume(max_tokens=1).receipt.prompt) == 3
+        assert len(session.resume(max_tokens=1).receipt.resumed) == 1
 
 
 def test_a_second_thread_or_a_callback_is_told_that_it_is_busy(tiny):
@@ -205,7 +205,7 @@ def test_a_context_is_freed_at_once_without_the_garbage_collector(tiny):
             session = tiny.session()
             session.replace("a")
             session.generate(max_tokens=1)
-            native = weakref.ref(session._decoder._context._owner.get())
+            native = weakref.ref(session._pool.decoder._context._owner.get())
             finish(session)
             del session
             assert native() is None

@@ -10,6 +10,7 @@ class Hooked:
         self.vocabulary = backend.vocabulary
         self.calls = []
         self.before = self.after = lambda name, arguments: None
+        self.result = lambda name, arguments, result: result
         self.truncates = True
 
     def open(self, allocation):
@@ -37,7 +38,7 @@ class _Context:
                 return False
             result = getattr(self._context, name)(*arguments)
             model.after(name, arguments)
-            return result
+            return model.result(name, arguments, result)
 
         return call
 

@@ -14,3 +14,9 @@ def say(tokens):
 def log_softmax(logits):
     wide = np.asarray(logits, np.float64)
     return wide - np.logaddexp.reduce(wide)
+
+
+def drift(step):
+    """A transform whose effect depends on its state and on its random numbers."""
+    step.state["bias"] = step.state.get("bias", 0) + step.rng.normal(0, 0.3, step.logits.size)
+    step.logits += step.state["bias"]

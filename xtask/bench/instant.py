@@ -38,5 +38,8 @@ class Instant:
     def truncate(self, branch: int, length: int) -> bool:
         return True
 
+    def drop(self, branch: int) -> None:
+        pass
+
     def close(self) -> None:
         pass

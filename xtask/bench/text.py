@@ -19,6 +19,7 @@ from .harness import MIN_PAIRS, Report, Settings, resident_bytes, speed
 from .instant import Instant
 
 PROMPT = "The long history of the city of Rome begins, according to the legend, with"
+PAIRS = 61
 TOKENS = 32
 CONTEXT = 512
 
@@ -66,7 +67,9 @@ def _against_bare(report: Report, loom: Loom, path: Path, threads: int) -> None:
         report.compare("  + transform, observer, top-5 logprobs", loaded, bare, 0.93)
         for name, everything in (("Llama, top-k 40, top-p 0.95", False), ("  + the same", True)):
             with closing(peer(path, threads, logits_all=everything)) as llama:
-                report.compare(name, partial(theirs, llama, prompt, everything), bare, slow=everything)
+                report.compare(
+                    name, partial(theirs, llama, prompt, everything), bare, slow=everything
+                )
 
 
 def peer(path: Path, threads: int, *, logits_all: bool = False) -> Any:
@@ -74,7 +77,7 @@ def peer(path: Path, threads: int, *, logits_all: bool = False) -> Any:
     return llama_cpp.Llama(str(path), n_ctx=CONTEXT, flash_attn=True, verbose=False, **options)
 
 
-def theirs(llama: Any, prompt: list[int], everything: bool = False) -> float:
+def theirs(llama: Any, prompt: list[int], everything: bool = False, count: int = TOKENS) -> float:
     """The prompt is cached from the run before, so Llama too makes one decode for each token."""
 
     def processor(_: object, scores: Any) -> Any:
@@ -89,7 +92,7 @@ def theirs(llama: Any, prompt: list[int], everything: bool = False) -> float:
             "stopping_criteria": llama_cpp.StoppingCriteriaList([lambda *_: False]),
             "logprobs": 5,
         }
-    complete = partial(llama.create_completion, prompt, max_tokens=TOKENS, **options, **more)
+    complete = partial(llama.create_completion, prompt, max_tokens=count, **options, **more)
     return speed(lambda: complete()["usage"]["completion_tokens"])
 
 

@@ -1,5 +1,6 @@
 """The command tree, and the exit statuses: 0, 1 for a failed check, 2 for bad input."""
 
+import os
 import sys
 import warnings
 from importlib import metadata
@@ -9,7 +10,7 @@ import typer
 
 from logit_loom.core import BackendError, DownloadError, Incompatible, LoomError, Poisoned
 
-from . import models, run
+from . import models, replay, run
 from .output import note
 
 app = typer.Typer(
@@ -19,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("run")(run.run)
+app.command("replay")(replay.replay)
 app.add_typer(models.app, name="models")
 
 
@@ -45,3 +47,6 @@ def main() -> None:
         note(f"error: {error}")
         failed = isinstance(error, Incompatible | DownloadError | BackendError | Poisoned)
         sys.exit(1 if failed else 2)
+    except OSError as error:  # Writing the result; the library reports its own files as LoomError.
+        note(f"error: {error}")
+        os._exit(1)  # A normal exit would try the failed output once more.

@@ -40,6 +40,9 @@ def run(
     stop: Annotated[list[str] | None, typer.Option(help="A stop sequence. Repeatable.")] = None,
     logprobs: Annotated[int | None, typer.Option(help="With --json, the k best per token.")] = None,
     receipt: Annotated[Path | None, typer.Option(help="Save the receipt here.")] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Make the logits independent of batching and threads.")
+    ] = False,
     as_json: AsJson = False,
     device: Annotated[str, typer.Option(help="auto, cpu, gpu, or a name like cuda:0.")] = "auto",
     threads: Annotated[int | None, typer.Option(help="CPU threads.")] = None,
@@ -100,17 +103,21 @@ def run(
         raise InvalidInput("--system needs --chat")
     if logprobs is not None and not as_json:
         raise InvalidInput("--logprobs needs --json")
+    path = locate(model, directory)
     if receipt:
         require_writable(receipt)
+        if receipt.exists() and path.exists() and receipt.samefile(path):
+            raise InvalidInput(f"--receipt {receipt} would replace the model")
     data = _read_input() if prompt == "-" else os.fsencode(prompt)
     stops = [os.fsencode(sequence) for sequence in stop or ()]
 
-    with Loom.load(locate(model, directory), device=device, threads=threads) as loom:
+    with Loom.load(path, device=device, threads=threads) as loom:
         tokens = _prompt(loom, data, chat, system, special)
         with (
             _ctrl_c_cancels() as cancel,
             loom.stream(
                 tokens,
+                exact=exact,
                 max_tokens=max_tokens,
                 sampling=sampling,
                 sampler=sampler,  # type: ignore[arg-type]
@@ -119,12 +126,15 @@ def run(
                 cancel=cancel,
             ) as stream,
         ):
-            for event in stream:
-                if not as_json:
-                    write(event.text)
+            try:
+                for event in stream:
+                    if not as_json:
+                        write(event.text)
+            finally:  # Also when the reader of a pipe has left, or the run has failed.
+                stream.close()
+                if receipt:
+                    stream.result.receipt.save(receipt)
     out = stream.result
-    if receipt:
-        out.receipt.save(receipt)
     if as_json:
         write_json(out.to_dict())
     else:
@@ -152,7 +162,7 @@ def _bias(text: str) -> tuple[int, float]:
 
 def _read_input() -> bytes:
     """Standard input, as UTF-8 and without the byte-order mark that Windows puts on text."""
-    data = sys.stdin.buffer.read()
+    data = sys.stdin.buffer.read() if sys.stdin else b""
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):
         return data.decode("utf-16", errors="replace").encode()
     return data.removeprefix(b"\xef\xbb\xbf")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .cancellation import CancellationToken
-from .checks import integer
+from .checks import instance, integer
 from .documents import Record
 from .sampling import Sampling
 
@@ -47,6 +47,8 @@ class Topology(Record, frozen=True):
     width: int
     heads: int
     kv_heads: int
+    sliding_window: int = 0
+    """How far back its windowed blocks attend, or 0 if it has none."""
 
 
 class ModelInfo(Record, frozen=True):
@@ -77,11 +79,14 @@ class Allocation(Record, frozen=True):
     branches: int = 1
     batch: int = 256
     """The most rows in one decode call."""
+    exact: bool = False
+    """Asks for the settings under which logits depend least on how the work is cut up."""
 
     def __post_init__(self) -> None:
         self._check("context", integer, 1, MAX_CONTEXT)
         self._check("branches", integer, 1, MAX_BRANCHES)
         self._check("batch", integer, 1, MAX_BATCH)
+        self._check("exact", instance, bool)
 
 
 class Row(NamedTuple):
@@ -194,6 +199,9 @@ class SamplerChain(Protocol):
 
     def draw(self, logits: Logits) -> Draw:
         """Draw a token and count it as taken."""
+
+    def clone(self) -> "SamplerChain":
+        """A chain that goes on exactly as this one would."""
 
 
 @runtime_checkable

@@ -55,7 +55,7 @@ class Document(Record, frozen=True, dict=True):
         """Decode and check a document. Its digest, if it states one, must match its content."""
         try:
             fields = json.loads(data.removeprefix("\ufeff") if isinstance(data, str) else data)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise InvalidInput(f"not a {cls.FORMAT} document: invalid JSON ({error})") from None
         if not isinstance(fields, dict) or fields.pop("format", None) != cls.FORMAT:
             raise InvalidInput(f'not a {cls.FORMAT} document: "format" must be "{cls.FORMAT}"')

@@ -8,6 +8,8 @@ class LoomError(Exception):
 
     partial: Any = None
     """The output up to the failure, where the error ended a generation."""
+    results: Any = None
+    """Where it came from a batch, each member's generation or error, in order."""
 
 
 class InvalidInput(LoomError, ValueError):

@@ -1,6 +1,6 @@
 """The record of a generation. It says what ran, and never judges the output."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from .backend import Allocation, Identity, Placement
 from .documents import Document, Record
@@ -21,6 +21,19 @@ class StageRecord(Record, frozen=True):
     top_k: int | None = None
     stopped: bool = False
     """Whether this observer asked the generation to stop."""
+    plan: dict[str, Any] | None = None
+    """A ready-made transform in full, so that a replay can rebuild it."""
+
+
+class Origin(Record, frozen=True):
+    """One step in a branch's descent."""
+
+    event: Literal["fork", "restore"]
+    length: int
+    """The length of the history at the time."""
+    stream: int = 0
+    checkpoint: str | None = None
+    """The digest of the checkpoint that was restored."""
 
 
 class Receipt(Document, frozen=True, kw_only=True):
@@ -32,14 +45,22 @@ class Receipt(Document, frozen=True, kw_only=True):
     identity: Identity
     placement: Placement
     allocation: Allocation
+    replayable: bool = False
+    """Whether a replay on the same engine and kind of machine is promised the same tokens."""
+    lineage: tuple[Origin, ...] = ()
     prompt: tuple[int, ...]
-    """The whole history before the first token."""
-    resumed: int = 0
-    """How many tokens at the end of ``prompt`` this same request had generated before."""
+    """The history when the request began."""
+    resumed: tuple[int, ...] = ()
+    """What the same request generated in earlier calls."""
     max_tokens: int | None
     sampling: Sampling | None
     """With the seed that was used, if any was. None where a caller's sampler drew on no seed."""
     sampler: Literal["loom", "native"] | StageRecord
+    streams: tuple[tuple[int, int], ...] = ()
+    """Each change of random stream, as (from which position, stream). It starts on stream 0."""
+    keep: tuple[int, int] | None = None
+    dropped: int = 0
+    """How many tokens, those straight after the first ``keep[0]``, have left the history."""
     stops: tuple[bytes, ...] = ()
     transforms: tuple[StageRecord, ...] = ()
     observers: tuple[StageRecord, ...] = ()

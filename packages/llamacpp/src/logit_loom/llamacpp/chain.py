@@ -3,7 +3,7 @@
 import ctypes
 import secrets
 from collections.abc import Iterator, Sequence
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import numpy as np
 
@@ -56,6 +56,12 @@ class LlamaChain:
         token = int(left["id"][array.selected])
         api.llama_sampler_accept(self._chain, token)
         return Draw(token, left["id"], left["p"])
+
+    def clone(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._chain = Handle(api.llama_sampler_clone(self._chain), api.llama_sampler_free)
+        return twin
 
     def __reduce__(self) -> NoReturn:
         raise Unsupported("llama.cpp's sampler chain cannot be saved; use the default sampler")

@@ -33,7 +33,9 @@ def new_context(model: Handle, info: ModelInfo, allocation: Allocation, **settin
             "this model was trained for"
         )
     params = api.llama_context_default_params()
-    params.n_ctx = max(allocation.context * allocation.branches, allocation.batch)
+    params.n_ctx = (
+        max(allocation.context, -(-allocation.batch // allocation.branches)) * allocation.branches
+    )
     params.n_seq_max = allocation.branches
     params.n_batch = params.n_ubatch = max(allocation.batch, allocation.branches)
     params.n_threads = params.n_threads_batch = info.placement.threads
@@ -41,13 +43,24 @@ def new_context(model: Handle, info: ModelInfo, allocation: Allocation, **settin
     params.kv_unified = True  # So that a copy of a branch shares its cells.
     params.swa_full = True  # So that a sliding-window model can go back to any position.
     params.no_perf = True
+    if allocation.exact:
+        # A shared cache sums in the order of its cells, whoever had them last. And attention over
+        # F16 picks among three kernels by the shape of the batch, while over Q8_0 it has one.
+        params.kv_unified = False
+        params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        params.type_k = params.type_v = api.GGML_TYPE_Q8_0
     for name, value in settings.items():
         setattr(params, name, value)
     with uninterrupted():
         if not (pointer := api.llama_init_from_model(model, params)):
+            reason = recent_errors()
+            if allocation.exact and "cache type" in reason:
+                raise Unsupported(
+                    f"exact mode needs a Q8_0 cache, which this model cannot have: {reason}"
+                )
             raise BackendError(
                 f"llama.cpp could not make a context of {allocation.branches} x "
-                f"{allocation.context} tokens ({recent_errors()}); try a smaller one"
+                f"{allocation.context} tokens ({reason}); try a smaller one"
             )
         return Handle(pointer, _free_context, model)
 
@@ -99,6 +112,7 @@ class LlamaContext:
         self._batch = Batch(handle)
         self._allocation = allocation
         self._vocabulary_size = info.vocabulary_size
+        self._window = info.topology.sliding_window
         self._lock = threading.Lock()
         self._lengths: dict[int, int] = {}  # As the last decode left them, to save asking.
 
@@ -152,6 +166,10 @@ class LlamaContext:
     def truncate(self, branch: int, length: int) -> bool:
         with self._using(branch):
             length = checks.integer("length", length, 0, self._length(branch))
+            # A saved state holds only the window, so after a load the way back is gone.
+            oldest = api.llama_memory_seq_pos_min(self._memory, branch) if self._window else 0
+            if 0 < length < self._length(branch) and oldest > max(length - self._window, 0):
+                return False
             return bool(api.llama_memory_seq_rm(self._memory, branch, length, -1))
 
     def drop(self, branch: int) -> None:
@@ -159,10 +177,17 @@ class LlamaContext:
             api.llama_memory_seq_rm(self._memory, branch, -1, -1)
 
     def copy(self, source: int, target: int) -> None:
+        if source == target:
+            return
+        if self._allocation.exact:
+            # Between separate caches, the engine puts off its own copy until the next decode,
+            # and a save or a load before that would get in its way.
+            self.load(target, self.save(source))
+            return
         with self._using(source, target):
-            if source != target:
+            if self._length(target):
                 api.llama_memory_seq_rm(self._memory, target, -1, -1)
-                api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+            api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
     def save(self, branch: int) -> bytes:
         with self._using(branch) as context:

@@ -12,6 +12,7 @@ from logit_loom.core import (
     InvalidInput,
     ModelInfo,
     Row,
+    Unsupported,
     checks,
 )
 from logit_loom.core.backend import MAX_BATCH, Pooling
@@ -45,11 +46,15 @@ def embed(
     longest = max(map(len, checked), default=1)
     allocation = Allocation(longest, batch=longest)
     context = new_context(model, info, allocation, embeddings=True, pooling_type=POOLINGS[pooling])
+    if pooling == "cls" and api.llama_get_causal_attn(context):
+        raise Unsupported('in a decoder the first token sees no other; pool by "mean" or "last"')
     batch = Batch(context)
     vectors = np.empty((len(checked), api.llama_model_n_embd_out(model)), np.float32)
     for index, tokens in enumerate(checked):
         if cancel and cancel.cancelled:
-            raise Cancelled(f"cancelled after {index} of {len(checked)} texts")
+            error = Cancelled(f"cancelled after {index} of {len(checked)} texts")
+            error.partial = vectors[:index]
+            raise error
         if memory := api.llama_get_memory(context):
             api.llama_memory_clear(memory, False)
         batch.process(context, [Row(token, 0, at, True) for at, token in enumerate(tokens)])

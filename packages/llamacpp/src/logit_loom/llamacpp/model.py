@@ -151,6 +151,7 @@ def _describe(model: Handle, source: Source, placement: Placement) -> ModelInfo:
             width=api.llama_model_n_embd(model),
             heads=api.llama_model_n_head(model),
             kv_heads=api.llama_model_n_head_kv(model),
+            sliding_window=api.llama_model_n_swa(model),
         ),
         vocabulary_size=size,
         trained_context=api.llama_model_n_ctx_train(model),

@@ -3,7 +3,7 @@
 import ctypes
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from logit_loom.core import BackendError, InvalidInput, Marker, Unsupported, checks
@@ -11,15 +11,19 @@ from logit_loom.core import BackendError, InvalidInput, Marker, Unsupported, che
 from .engine import Owner, api
 
 MAX_TEXT_BYTES = 2**28
-MAX_RUN = 2**20
+MAX_SEGMENT = 2**20
 
 # Some pre-tokenizers use std::regex, which takes about 330 bytes of stack for each character of a
-# match: a row of 30,000 dots overflows the usual 8 MB. A match spans at most two of these runs.
-_LONG_RUN = re.compile(r"(?<!\S)\S{256,}|(?<!\s)\s{256,}")
-_STACK_PER_CHARACTER = 1536
+# match: a row of 30,000 dots overflows the usual 8 MB. Any long text might be one match.
+_SHALLOW = 512
+_STACK_PER_CHARACTER = 1024
 _stack_size_lock = threading.Lock()
 
-_INVALID_BYTE = re.compile("([\udc80-\udcff])")
+# Where a text can be cut with no effect on its tokens: the last end of a word, best at a line's.
+_WORD_ENDS = re.compile(r"(?s).*[^\W_](?=\r?\n)"), re.compile(r"(?s).*[^\W_](?= [^\W\d_])")
+
+_INVALID_BYTE = "\udc80-\udcff"
+_SPACE_SIGN = "\u2581"
 _BRACKETED = re.compile(rb"[<\[].*[>\]]", re.DOTALL)
 
 
@@ -40,6 +44,11 @@ class LlamaVocabulary:
                 self._classify(token, piece, api.llama_vocab_get_attr(vocab, token))
         # The others have an unknown token for what they cannot spell, and were trained with it.
         self._lossless = kind in (api.LLAMA_VOCAB_TYPE_SPM, api.LLAMA_VOCAB_TYPE_BPE)
+        self._uses_regex = kind == api.LLAMA_VOCAB_TYPE_BPE
+        # The engine turns invalid UTF-8 into U+FFFD, and SentencePiece reads its sign as a space.
+        # Such characters go in as their bytes.
+        misread = self._lossless and self._spell(_SPACE_SIGN).endswith(b" ")
+        self._by_bytes = re.compile(f"([{_INVALID_BYTE}{_SPACE_SIGN * misread}])")
         self._guard: list[int] = []
         if self._lossless and ord("\n") in self._byte_tokens:
             newline = self._encode("\n")
@@ -74,11 +83,10 @@ class LlamaVocabulary:
             raise InvalidInput(f"the text has {len(data)} bytes; the limit is {MAX_TEXT_BYTES}")
         text = data.decode(errors="surrogateescape")
         self._require_spelling(text)
-        # The engine would turn invalid UTF-8 into U+FFFD, so each such byte goes in by itself.
         tokens: list[int] = []
-        for place, part in enumerate(_INVALID_BYTE.split(text)):
+        for place, part in enumerate(self._by_bytes.split(text)):
             if place % 2:
-                tokens.append(self._byte_tokens[ord(part) - 0xDC00])
+                tokens += [self._byte_tokens[b] for b in part.encode(errors="surrogateescape")]
             elif part and (continues or tokens) and self._guard:
                 tokens += self._encode_unprefixed(part)
             elif part:
@@ -89,8 +97,8 @@ class LlamaVocabulary:
         """The engine drops a byte that has no token, or aborts on it."""
         for character in sorted(set(text)):
             spelled = character.encode(errors="surrogateescape")
-            valid = not _INVALID_BYTE.match(character)
-            if valid and (not self._lossless or spelled in self._characters):
+            whole = not self._by_bytes.match(character)
+            if whole and (not self._lossless or spelled in self._characters):
                 continue
             if missing := [byte for byte in spelled if byte not in self._byte_tokens]:
                 offset = len(text[: text.index(character)].encode(errors="surrogateescape"))
@@ -112,7 +120,12 @@ class LlamaVocabulary:
             text[1:].encode(), continues=True
         )
 
+    def _spell(self, text: str) -> bytes:
+        return b"".join(self._pieces[token] for token in self._encode(text))
+
     def _encode(self, text: str) -> list[int]:
+        if self._uses_regex and len(text) > MAX_SEGMENT:
+            return [token for segment in _segments(text) for token in self._encode(segment)]
         data, model = text.encode(), self._model.get()
         tokens: list[int] = []
 
@@ -125,8 +138,8 @@ class LlamaVocabulary:
                 )
             tokens.extend(buffer[:count])
 
-        if longest := max((m.end() - m.start() for m in _LONG_RUN.finditer(text)), default=0):
-            _on_deep_stack(run, longest)
+        if self._uses_regex and len(text) > _SHALLOW:
+            _on_deep_stack(run, len(text))
         else:
             run()
         return tokens
@@ -142,21 +155,28 @@ def _read_pieces(vocab: int, size: int) -> list[bytes]:
     return pieces
 
 
+def _segments(text: str) -> Iterator[str]:
+    start = 0
+    while len(text) - start > MAX_SEGMENT:
+        ends = (pattern.match(text, start, start + MAX_SEGMENT) for pattern in _WORD_ENDS)
+        if (head := next(filter(None, ends), None)) is None:
+            raise InvalidInput(
+                f"the text runs for over {MAX_SEGMENT} characters from index {start} with no "
+                "break between words, which is the limit; tokenize it in parts"
+            )
+        yield head[0]
+        start = head.end()
+    yield text[start:]
+
+
 def _on_deep_stack(run: Callable[[], None], longest: int) -> None:
-    if longest > MAX_RUN:
-        raise InvalidInput(
-            f"the text has an unbroken run of {longest} characters of white space, or of anything "
-            f"else; the limit is {MAX_RUN}"
-        )
     with ThreadPoolExecutor(1, "logit-loom-tokenize") as pool:
         with _stack_size_lock:
             usual = threading.stack_size((8 + longest * _STACK_PER_CHARACTER // 2**20) * 2**20)
             try:
                 job = pool.submit(run)
             except RuntimeError as error:
-                raise BackendError(
-                    f"no memory to tokenize a run of {longest} characters"
-                ) from error
+                raise BackendError(f"no memory to tokenize {longest} characters") from error
             finally:
                 threading.stack_size(usual)
         job.result()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import tomllib
 from functools import cache
 from importlib import metadata, resources
@@ -117,9 +118,10 @@ def locate(model: StrPath, directory: StrPath | None = None) -> Path:
     except InvalidInput as error:
         raise InvalidInput(f"{path} is not a file, and an {error}") from None
     if not profile.is_fetched(directory):
+        where = "" if directory is None else f" --dir {shlex.quote(os.fspath(directory))}"
         raise InvalidInput(
             f"{profile.id} is not in {models_directory(directory)}; "
-            f"get it with `loom models fetch {profile.id}`"
+            f"get it with `loom models fetch {profile.id}{where}`"
         )
     return profile.model_path(directory)
 

@@ -3,14 +3,19 @@
 Before rendering, each character of the caller's text that could help to form a marker is swapped
 for a stand-in. Any marker in the rendered text is therefore the template's own, however it trims,
 joins or rewrites the messages. The characters are swapped back between the markers.
+
+Stand-ins also hide things that a template rightly looks for, such as the ``</think>`` before which
+it drops an earlier turn's reasoning. So the chat is rendered once more with less hidden, and that
+rendering is used if it has the very same markers.
 """
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
-from logit_loom.core import InvalidInput, Marker, Text, Unsupported, checks
+from logit_loom.core import InvalidInput, LoomError, Marker, Text, Unsupported, checks
 
 from .sandbox import render
 from .tokenizing import Tokenizer
@@ -38,35 +43,47 @@ def chat_tokens(
     given = _read_inputs(messages, tools, variables)
     source = _choose_template(tokenizer, template, "tools" in given)
     disguise = _Disguise(tokenizer, [source, *_strings(given)])
-    values = disguise.hide(given)
     end = disguise.spare() if continue_final else None
-    if end:
-        _mark_end(values["messages"][-1], end)
-
     info, piece = tokenizer.info, tokenizer.vocabulary.piece
-    spellings = {
-        name: "" if token is None else piece(token).decode(errors="replace")
-        for name, token in (("bos_token", info.bos_token), ("eos_token", info.eos_token))
+    defaults = {
+        "bos_token": ""
+        if info.bos_token is None
+        else piece(info.bos_token).decode(errors="replace"),
+        "eos_token": ""
+        if info.eos_token is None
+        else piece(info.eos_token).decode(errors="replace"),
+        "tools": None,
+        "add_generation_prompt": generation_prompt and not continue_final,
     }
-    defaults = {"tools": None, "add_generation_prompt": generation_prompt and not continue_final}
-    try:
-        text, names = render(source, {**spellings, **defaults, **values}, disguise.to_json)
-    except InvalidInput as error:
-        raise InvalidInput(disguise.reveal(str(error))) from None
-    if unused := sorted(given.keys() - names):
-        raise Unsupported(
-            f"the chat template makes no use of {', '.join(unused)}; "
-            "leave that out, or pass a template= that uses it"
-        )
-    if end:
-        if end not in text:
+
+    def parts(values: dict[str, Any]) -> list[bytes | Marker]:
+        if end:
+            _mark_end(values["messages"][-1], end)
+        try:
+            text, names = render(source, defaults | values, disguise.to_json)
+        except InvalidInput as error:
+            raise InvalidInput(disguise.reveal(str(error))) from None
+        if unused := sorted(given.keys() - names):
+            raise Unsupported(
+                f"the chat template makes no use of {', '.join(unused)}; "
+                "leave that out, or pass a template= that uses it"
+            )
+        if end and end not in text:
             raise Unsupported(
                 "the chat template drops the final message, so it cannot be continued"
             )
-        text = text[: text.rindex(end)].replace(end, "")
+        text = text[: text.rindex(end)].replace(end, "") if end else text
+        return list(tokenizer.split(checks.utf8("the rendered chat", text)))
+
+    hidden, lightly = disguise.hide(given), disguise.hide_lightly(given)
+    differs, chosen = hidden != lightly, parts(hidden)
+    if differs:
+        with suppress(LoomError):
+            if (plainer := parts(lightly))[1::2] == chosen[1::2]:  # Text and markers alternate.
+                chosen = plainer
 
     tokens: list[int] = []
-    for part in tokenizer.split(checks.utf8("the rendered chat", text)):
+    for part in chosen:
         if isinstance(part, Marker):
             tokens.append(part.token)
         else:
@@ -129,6 +146,8 @@ def _strings(value: object, depth: int = 0) -> Iterator[str]:
         yield checks.utf8(
             "a chat's text", value.text if isinstance(value, Text) else value
         ).decode()
+    elif isinstance(value, Mapping) and any(isinstance(key, tuple) for key in value):
+        raise InvalidInput(f"a chat's keys must be text or numbers, not {checks.show(list(value))}")
     elif isinstance(value, Mapping | list | tuple):
         for item in [*value, *value.values()] if isinstance(value, Mapping) else value:
             yield from _strings(item, depth + 1)
@@ -138,17 +157,22 @@ def _strings(value: object, depth: int = 0) -> Iterator[str]:
         )
 
 
+def _any_of(words: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, words)) or "(?!)")
+
+
 class _Disguise:
     """The swap between marker characters and stand-ins that occur nowhere in ``texts``."""
 
     def __init__(self, tokenizer: Tokenizer, texts: list[str]) -> None:
         taken = set("".join(texts))
         self._spares = (chr(code) for code in _STAND_INS if chr(code) not in taken)
-        # A marker with no bracket, such as a bare word, is broken at its first character.
-        spellings = (spelling.decode(errors="replace") for spelling in tokenizer.markers)
-        bare = [word for word in spellings if not any(mark in word for mark in _BRACKETS)]
-        self._risky = re.compile("|".join(map(re.escape, [*_BRACKETS, *bare])))
-        firsts = sorted({*_BRACKETS, *(word[0] for word in bare)})
+        words = {m.spelling.decode(errors="replace"): m.control for m in tokenizer.markers.values()}
+        bare = [word for word in words if not any(mark in word for mark in _BRACKETS)]
+        self._risky = _any_of([*_BRACKETS, *bare])
+        self._markers = _any_of(words)
+        self._controls = _any_of(word for word, control in words.items() if control)
+        firsts = sorted({*_BRACKETS, *(word[0] for word in words)})
         self._stand_in = {character: self.spare() for character in firsts}
         self._original = {ord(new): old for old, new in self._stand_in.items()}
 
@@ -157,14 +181,26 @@ class _Disguise:
             raise InvalidInput("the chat holds nearly every ideograph of CJK Extension B")
         return character
 
-    def hide(self, value: Any) -> Any:
+    def hide(self, value: Any, pattern: re.Pattern[str] | None = None) -> Any:
+        """Swap the first character of each match; by default, all that could form a marker."""
+        pattern = pattern or self._risky
         if isinstance(value, Text):
-            return value.text if value.special else self.hide(value.text)
+            return value.text if value.special else self.hide(value.text, pattern)
         if isinstance(value, str):
-            return self._risky.sub(lambda match: self._stand_in[match[0][0]] + match[0][1:], value)
+            return pattern.sub(lambda match: self._stand_in[match[0][0]] + match[0][1:], value)
         if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
-        return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
+            return {self.hide(k, pattern): self.hide(item, pattern) for k, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.hide(item, pattern) for item in value]
+        return value
+
+    def hide_lightly(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Hide only whole markers, and in the assistant's own turns only control tokens."""
+        messages = [
+            self.hide(message, self._controls if message["role"] == "assistant" else self._markers)
+            for message in given["messages"]
+        ]
+        return {**self.hide({**given, "messages": ()}, self._markers), "messages": messages}
 
     def reveal(self, text: str) -> str:
         return text.translate(self._original)

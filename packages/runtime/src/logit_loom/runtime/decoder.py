@@ -1,6 +1,6 @@
 """The only caller of a backend's context."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ParamSpec, TypeVar
 
 from logit_loom.core import (
@@ -28,7 +28,9 @@ class Decoder:
     def __init__(self, model: TextModel, allocation: Allocation) -> None:
         self.info = model.info
         self.allocation = allocation
+        self.vocabulary = model.vocabulary
         self._context = model.open(allocation)
+        self._shared = False
         self._closed = False
         self._poison: str | None = None
 
@@ -42,58 +44,107 @@ class Decoder:
         self._closed = True
         self._context.close()
 
-    def catch_up(
-        self,
-        slot: Slot,
-        cancel: CancellationToken | None = None,
-        each: Callable[[int, Logits], None] | None = None,
-    ) -> bool:
-        """Decode what the backend lacks of a history, in chunks. False if cancelled first.
-
-        ``each`` is given every decoded position with its logits.
-        """
+    def catch_up(self, slot: Slot, cancel: CancellationToken | None = None) -> bool:
+        """Decode what the backend lacks of a history, in chunks. False if cancelled first."""
         while slot.logits is None and len(slot):
             if cancel and cancel.cancelled:
                 return False
-            slot.forget(len(slot) - 1)  # Logits come only from decoding the last token.
-            self._trim(slot)
-            start, last = slot.cached, len(slot) - 1
-            chunk = slot.history[start : start + self.allocation.batch].tolist()
-            rows = [
-                Row(token, slot.index, position, each is not None or position == last)
-                for position, token in enumerate(chunk, start)
-            ]
-            logits = self._decode([slot], rows)
-            slot.cached, slot.ragged = start + len(chunk), False
-            if slot.cached == len(slot):
-                slot.logits = logits[-1].copy()
-            if each:
-                for position, line in enumerate(logits, start):
-                    each(position, line)
+            self.fill({slot: len(slot) - 1})
         return True
 
+    def fill(self, wanted: Mapping[Slot, int]) -> list[tuple[Slot, int, Logits]]:
+        """Make one decode call towards the next-token logits of those slots that lack them.
+
+        Each slot maps to the first position whose logits are wanted. Gives those that it computed.
+        """
+        slots: dict[int, Slot] = {}
+        rows: list[Row] = []
+        for slot, first in wanted.items():
+            if slot.logits is None and (room := self.allocation.batch - len(rows)):
+                slot.forget(len(slot) - 1)  # Logits come only from decoding the last token.
+                self._trim(slot)
+                start, slots[slot.index] = slot.cached, slot
+                slot.plain = len(slot) if not start or slot.plain == len(slot) else None
+                chunk = enumerate(slot.history[start : start + room].tolist(), start)
+                rows += [Row(token, slot.index, at, at >= first) for at, token in chunk]
+        logits = self._decode(slots.values(), rows)
+        for row in rows:
+            slots[row.branch].cached = row.position + 1
+        for slot in slots.values():
+            slot.ragged = False
+        asked = (row for row in rows if row.wants_logits)
+        found = [(slots[r.branch], r.position, line) for r, line in zip(asked, logits, strict=True)]
+        for slot, position, line in found:
+            if position == len(slot) - 1:
+                slot.logits = line.copy()
+        return found
+
     def push(self, slots: Sequence[Slot], tokens: Sequence[int]) -> None:
-        """Add one token to each of these caught-up slots, in one call. All take it, or none."""
-        for slot in slots:
-            self._trim(slot)
-            if slot.cached < len(slot):  # The backend could only start again from nothing.
+        """Add one token to each of these slots. All take it, or none.
+
+        That is one decode call, unless there are more slots than the batch has rows.
+        """
+        rows = []
+        for slot, token in zip(slots, tokens, strict=True):
+            if slot.ragged:
+                self._trim(slot)
+            if slot.cached < len(slot):  # The cache was lost, though the logits are known.
                 slot.logits = None
                 self.catch_up(slot)
-        rows = [Row(t, slot.index, len(slot), True) for slot, t in zip(slots, tokens, strict=True)]
-        for slot, token, line in zip(slots, tokens, self._decode(slots, rows), strict=True):
+            rows.append(Row(token, slot.index, len(slot), True))
+        lines: list[Logits] = []
+        for start in range(0, len(rows), batch := self.allocation.batch):
+            lines.extend(self._decode(slots[start : start + batch], rows[start : start + batch]))
+        for slot, token, line in zip(slots, tokens, lines, strict=True):
             slot.extend((token,))
             slot.cached, slot.ragged, slot.logits = len(slot), False, line
+
+    def copy(self, source: Slot, target: Slot) -> None:
+        """Make ``target`` a twin of ``source``."""
+        self._trim(source)
+        self._shared = True
+        target.assume(source.history, source.logits)
+        if source.cached:
+            self._call(self._context.copy, source.index, target.index)
+            target.cached, target.ragged = source.cached, False
+
+    def drop(self, slot: Slot) -> None:
+        """Give a slot's share of the cache back."""
+        slot.cached, slot.ragged = 0, True
+        self._trim(slot)
+
+    def save(self, slot: Slot, cancel: CancellationToken | None) -> bytes | None:
+        """The backend's state for a whole history, or None if cancelled while catching up."""
+        self._trim(slot)
+        if slot.cached < len(slot):
+            slot.logits = None
+        return self._call(self._context.save, slot.index) if self.catch_up(slot, cancel) else None
+
+    def load(self, slot: Slot, state: bytes) -> None:
+        """Put a saved state under the history that ``slot`` has just assumed."""
+        try:
+            self._call(self._context.load, slot.index, state)
+        except (BackendError, InvalidInput) as error:
+            self._poison = f"the backend failed halfway through a restore: {error}"
+            raise Poisoned(f"this session is poisoned: {self._poison}; open another") from error
+        slot.cached, slot.ragged = len(slot), False
+
+    def plain_prompt(self, slot: Slot) -> int | None:
+        """``slot.plain``, unless another branch has had a hand in the cache."""
+        return None if self._shared else slot.plain
 
     def _trim(self, slot: Slot) -> None:
         """Make the backend hold exactly ``slot.cached`` tokens, lowering that if need be."""
         if slot.ragged:
+            slot.plain = None
             if not slot.cached or not self._call(self._context.truncate, slot.index, slot.cached):
                 slot.cached = 0
                 self._call(self._context.drop, slot.index)
             slot.ragged = False
 
-    def _decode(self, slots: Sequence[Slot], rows: Sequence[Row]) -> Logits:
+    def _decode(self, slots: Iterable[Slot], rows: Sequence[Row]) -> Logits:
         for slot in slots:
+            self._shared |= slot.index > 0
             slot.ragged = True  # Until the caller has recorded the rows, whatever interrupts it.
         logits = self._call(self._context.decode, rows)
         if logits.size and not is_sound(logits):

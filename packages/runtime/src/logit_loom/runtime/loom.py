@@ -19,28 +19,43 @@ from logit_loom.core import (
     Embedding,
     InvalidInput,
     ModelInfo,
+    Receipt,
     Text,
     TextModel,
     Unsupported,
     checks,
 )
-from logit_loom.core.backend import Logits, Pooling
+from logit_loom.core.backend import MAX_BRANCHES, Logits, Pooling
 from logit_loom.core.files import StrPath
 from logit_loom.core.prompts import Prompt
-from logit_loom.transforms.ranking import log_normaliser
+from logit_loom.transforms.pipeline import Transform
 
 from .backends import find_backend
-from .decoder import Decoder
+from .batching import Batcher, Job
+from .checkpoint import require_identity
+from .each import MAX_JOBS, settle, spread
+from .exactness import exact_batch
 from .generation import Generation
-from .request import Options, read_cancel, read_options
-from .session import Session, require_prompt, require_room
-from .slot import Slot
+from .pool import Pool
+from .replay import Replay, replay
+from .request import (
+    Options,
+    SamplerOption,
+    read_cancel,
+    read_prompt_and_options,
+    require_prompt,
+    require_room,
+)
+from .run import Run
+from .scheduler import Scheduler
+from .scoring import Score, score_pairs
+from .session import Session
 from .stream import Stream, drain
 from .tokenizing import Tokenizer
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_BATCH = 256
-MAX_TEXTS = 2**24
+DEFAULT_BRANCHES = 8
 
 
 class Loom:
@@ -56,7 +71,7 @@ class Loom:
             )
         self._backend = backend
         self._tokenizer: Tokenizer | None = Tokenizer(backend)
-        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._pools: weakref.WeakSet[Pool] = weakref.WeakSet()
         self._lock = threading.Lock()
 
     @classmethod
@@ -117,52 +132,140 @@ class Loom:
             self._text, messages, tools, template, variables, continue_final, generation_prompt
         )
 
-    def session(self, *, context: int | None = None, batch: int = DEFAULT_BATCH) -> Session:
-        """Open a session of ``context`` tokens: 4,096 by default, or what the model has if less.
+    def session(
+        self,
+        *,
+        context: int | None = None,
+        branches: int = 1,
+        exact: bool = False,
+        batch: int = DEFAULT_BATCH,
+    ) -> Session:
+        """Open a session of ``branches`` histories, the root included, of ``context`` tokens each.
 
-        A prompt is decoded ``batch`` tokens at a time, and can be cancelled between them.
+        The context is 4,096 by default, or what the model has if less. A prompt is decoded at most
+        ``batch`` tokens at a time, and can be cancelled between them. With ``exact``, logits are
+        the same bits however the work is cut up; the first use probes whether the model allows it.
         """
-        if context is None:
-            context = min(DEFAULT_CONTEXT, self.info.trained_context)
-        session = Session(self._backend, self._text, Allocation(context, batch=batch))
-        with self._lock:
-            self._sessions.add(session)
-        return session
+        return Session(self._open(context, branches, exact, batch))
 
-    def complete(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
+    def complete(
+        self,
+        prompt: Prompt,
+        *,
+        context: int | None = None,
+        exact: bool = False,
+        **options: Unpack[Options],
+    ) -> Generation:
         """Generate from a prompt in a context of its own, so that no earlier call affects it.
 
-        The context has room for ``max_tokens``, or without that for 4,096, if the model does.
+        By default that has room for ``max_tokens``, or else for 4,096, as far as the model does.
         """
-        return drain(self.stream(prompt, **options))
+        return drain(self.stream(prompt, context=context, exact=exact, **options))
 
-    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        context: int | None = None,
+        exact: bool = False,
+        **options: Unpack[Options],
+    ) -> Stream:
         """As ``complete``, one event at a time. The prompt and options are checked at once."""
-        tokens = self._prompt(prompt)
-        request, limits = read_options(self._backend, np.array(tokens, np.int32), options)
-        room = DEFAULT_CONTEXT if limits.max_tokens is None else limits.max_tokens
-        session = self.session(context=min(len(tokens) + room, self.info.trained_context))
-        return session._complete(tokens, request, limits)
+        job = self._job(prompt, options, context)
+        pool = self._open(context or self._room([job]), 1, exact)
+        (slot := pool.take()).assume(job.request.prompt, None)
+        run = Run(pool.decoder, slot, job.request, job.limits)
+        return pool.open_stream(run, lambda: pool.decoder.close())
+
+    def complete_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        branches: int = DEFAULT_BRANCHES,
+        context: int | None = None,
+        exact: bool = False,
+        **options: Any,
+    ) -> list[Generation]:
+        """Complete any number of prompts, ``branches`` at a time, sharing common prefixes.
+
+        Options and errors are as in ``Session.generate_many``. Every prompt is checked first.
+        """
+        listed = checks.sequence("prompts", prompts, MAX_JOBS)
+        each = zip(listed, spread(options, len(listed)), strict=True)
+        jobs = [self._job(prompt, given, context) for prompt, given in each]
+        size = min(checks.integer("branches", branches, 1, MAX_BRANCHES), len(jobs) or 1)
+        with closing(self._open(context or self._room(jobs), size, exact)) as pool:
+            for job in jobs:
+                job.request.require_room(pool.decoder.allocation.context)
+            batcher = Batcher(pool.decoder)
+            batcher.waiting.extend(jobs)
+            outcomes = {}
+            while batcher:
+                outcomes.update({job: run.outcome() for job, run in batcher.step() if run.result})
+        return settle([outcomes[job] for job in jobs])
+
+    def scheduler(
+        self, *, branches: int = DEFAULT_BRANCHES, context: int | None = None, exact: bool = False
+    ) -> Scheduler:
+        """Continuous batching for asyncio, in ``async with``. The arguments are a session's."""
+        return Scheduler(lambda: self._open(context, branches, exact))
+
+    def replay(
+        self,
+        receipt: Receipt,
+        *,
+        transforms: Iterable[Transform] = (),
+        sampler: SamplerOption | None = None,
+        cancel: CancellationToken | None = None,
+    ) -> Replay:
+        """Run a receipt's request again, and compare the tokens.
+
+        Give again the ``transforms`` and ``sampler`` that were your own functions. A receipt for
+        another model or engine is ``Incompatible``.
+        """
+        checks.instance("receipt", receipt, Receipt)
+        require_identity("receipt", receipt.identity, self.info.identity)
+        was = receipt.allocation
+        require_prompt(len(receipt.prompt))
+        with closing(self._open(was.context, 1, was.exact, was.batch)) as pool:
+            return replay(pool, receipt, transforms, sampler, read_cancel(cancel))
 
     def score(
         self, prompt: Prompt, *, cancel: CancellationToken | None = None
     ) -> NDArray[np.float64]:
         """The log-probability of each token after the first, given those before it."""
-        tokens, cancel = self._prompt(prompt), read_cancel(cancel)
-        scores = np.empty(len(tokens) - 1)
+        tokens = self._text.prompt(prompt)
+        try:
+            (score,) = self.score_many([(tokens[:1], tokens[1:])], cancel=cancel)
+        except Cancelled as error:
+            error.partial = np.array(error.partial[0].logprobs, np.float64)
+            raise
+        return np.array(score.logprobs, np.float64)
 
-        def note(position: int, logits: Logits) -> None:
-            scores[position] = float(logits[tokens[position + 1]]) - log_normaliser(logits)
+    def score_many(
+        self,
+        pairs: Iterable[tuple[Prompt, Prompt]],
+        *,
+        branches: int = DEFAULT_BRANCHES,
+        exact: bool = False,
+        cancel: CancellationToken | None = None,
+    ) -> list[Score]:
+        """Score each (context, continuation), in batches that share common prefixes.
 
-        slot = Slot(0)
-        slot.extend(tokens[:-1])
-        allocation = Allocation(len(tokens), batch=DEFAULT_BATCH)
-        with closing(Decoder(self._backend, allocation)) as decoder:
-            if not decoder.catch_up(slot, cancel, note):
-                error = Cancelled(f"cancelled after {slot.cached} of {scores.size} tokens")
-                error.partial = scores[: slot.cached]
-                raise error
-        return scores
+        The two are tokenized apart, so no token spans the boundary: put a word's leading space
+        in the continuation.
+        """
+        encoded = []
+        for pair in checks.sequence("pairs", pairs, MAX_JOBS):
+            if len(parts := checks.sequence("a pair", pair, MAX_JOBS)) != 2:
+                raise InvalidInput(f"a pair is (context, continuation), not {checks.show(pair)}")
+            require_prompt(len(before := self._text.prompt(parts[0])))
+            encoded.append((before, self._text.prompt(parts[1], after=before[-1])))
+        longest = max((len(before) + len(ending) for before, ending in encoded), default=1)
+        require_room(longest, self.info.trained_context)
+        size = min(checks.integer("branches", branches, 1, MAX_BRANCHES), len(encoded) or 1)
+        with closing(self._open(longest, size, exact)) as pool:
+            return score_pairs(pool.decoder, encoded, read_cancel(cancel))
 
     def embed(
         self,
@@ -188,7 +291,7 @@ class Loom:
         checks.one_of("pooling", pooling, get_args(Pooling))
         closer = self.info.closing_token
         framed = []
-        for text in checks.sequence("texts", texts, MAX_TEXTS):
+        for text in checks.sequence("texts", texts, MAX_JOBS):
             framed.append(tokens := self._text.prompt(text))
             if (
                 closer is not None
@@ -208,9 +311,9 @@ class Loom:
         """Close every session, and free the weights."""
         self._tokenizer = None
         with self._lock:
-            sessions = list(self._sessions)
-        for session in sessions:
-            session.close()
+            pools = list(self._pools)
+        for pool in pools:
+            pool.close()
         self._backend.close()
 
     def __enter__(self) -> Self:
@@ -219,8 +322,30 @@ class Loom:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prompt(self, prompt: Prompt) -> list[int]:
-        tokens = self._text.prompt(prompt)
-        require_prompt(len(tokens))
-        require_room(len(tokens), self.info.trained_context)
-        return tokens
+    def _open(
+        self, context: int | None, branches: int, exact: bool, batch: int = DEFAULT_BATCH
+    ) -> Pool:
+        tokenizer = self._text
+        if context is None:
+            context = min(DEFAULT_CONTEXT, self.info.trained_context)
+        allocation = Allocation(context, branches, batch, exact)
+        if exact:
+            allocation = Allocation(context, branches, min(batch, exact_batch(self._backend)), True)
+        pool = Pool(self._backend, tokenizer, allocation)
+        with self._lock:
+            self._pools.add(pool)
+        return pool
+
+    def _job(self, prompt: Prompt, options: Options, context: int | None) -> Job:
+        limit = self.info.trained_context
+        limit = limit if context is None else checks.integer("context", context, 1, limit)
+        return Job(*read_prompt_and_options(self._backend, self._text, prompt, options, limit))
+
+    def _room(self, jobs: list[Job]) -> int:
+        """A context in which each of these can run to its limit, as far as the model allows."""
+
+        def needs(job: Job) -> int:
+            more = DEFAULT_CONTEXT if job.limits.max_tokens is None else job.limits.max_tokens
+            return max(len(job.request.prompt) + more, sum(job.request.keep or ()) + 1)
+
+        return min(max(map(needs, jobs), default=1), self.info.trained_context)

@@ -1,10 +1,12 @@
 """The options of a generation, checked whole before anything runs."""
 
+import copy
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, SupportsIndex, TypeAlias, TypedDict, TypeVar
 
 import msgspec
+import numpy as np
 
 from logit_loom.core import (
     CancellationToken,
@@ -16,15 +18,18 @@ from logit_loom.core import (
     Unsupported,
     checks,
 )
-from logit_loom.core.backend import Logits
-from logit_loom.transforms import Observers, Stage, Step
-from logit_loom.transforms.observers import Observer
+from logit_loom.core.backend import MAX_CONTEXT, Logits
+from logit_loom.core.prompts import Prompt
+from logit_loom.transforms import Stage, Step
+from logit_loom.transforms.observers import Observer, as_observers
 from logit_loom.transforms.pipeline import Transform, as_stages
 from logit_loom.transforms.position import Position, Randomness
 from logit_loom.transforms.ranking import TokenIds
 from logit_loom.transforms.samplers import FunctionSampler, PlanSampler, Sampler
 from logit_loom.transforms.stages import as_stage
 from logit_loom.transforms.stops import Stop, Stops
+
+from .tokenizing import Tokenizer
 
 GREEDY = Sampling(temperature=0)
 
@@ -49,23 +54,48 @@ class Options(TypedDict, total=False):
     """Report each token's log-probability, and this many of the best."""
     metrics: bool | Literal["model", "sampled"] | None
     """Report entropy, surprisal and perplexity of one distribution, or with True of both."""
+    keep: tuple[int, int] | None
+    """When the context is full, keep its first n and last m tokens and go on."""
     cancel: CancellationToken | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Request:
     """What stays the same when a generation is resumed."""
 
-    prompt_length: int
+    prompt: TokenIds
     sampling: Sampling
     randomness: Randomness
     sampler: Sampler
     transforms: tuple[Stage, ...]
-    observers: Observers
+    observers: tuple[Stage, ...]
     stops: Stops
     logprobs: int | None
     model_metrics: bool
     sampled_metrics: bool
+    keep: tuple[int, int] | None
+
+    def fork(self) -> "Request":
+        """This request for another branch, which is to go on just as this one would."""
+        self.fix_seed()
+        if isinstance(self.sampler, NativeSampler):
+            return replace(self, sampler=self.sampler.clone())
+        return self
+
+    def require_room(self, context: int) -> None:
+        if self.keep and sum(self.keep) >= context:
+            raise InvalidInput(f"keep={self.keep} leaves no room in a context of {context} tokens")
+
+    def fix_seed(self) -> None:
+        """Draw the seed now, if anything may come to need one."""
+        plan = self.sampling
+        if (
+            plan.temperature
+            or plan.xtc
+            or self.transforms
+            or isinstance(self.sampler, FunctionSampler)
+        ):
+            self.randomness.fix_seed()
 
 
 @dataclass(frozen=True)
@@ -86,12 +116,14 @@ def read_cancel(cancel: CancellationToken | None) -> CancellationToken | None:
     return None if cancel is None else checks.instance("cancel", cancel, CancellationToken)
 
 
-def read_options(model: TextModel, prompt: TokenIds, options: Options) -> tuple[Request, Limits]:
+def read_options(
+    model: TextModel, prompt: TokenIds, options: Options, stream: int = 0
+) -> tuple[Request, Limits]:
     for name in options:
         checks.one_of("option", name, Options.__annotations__)
     given = {name: value for name, value in options.items() if value is not None}
     sampling = checks.instance("sampling", given.get("sampling", GREEDY), Sampling)
-    randomness = Randomness(sampling.seed)
+    randomness = Randomness(sampling.seed).switched(len(prompt), stream)
     sampler = _sampler(model, options, sampling, randomness, prompt)
 
     if (logprobs := options.get("logprobs")) is not None:
@@ -102,18 +134,55 @@ def read_options(model: TextModel, prompt: TokenIds, options: Options) -> tuple[
         raise Unsupported('a sampler function has no known distribution; use metrics="model"')
 
     request = Request(
-        prompt_length=len(prompt),
+        prompt=prompt,
         sampling=sampling,
         randomness=randomness,
         sampler=sampler,
         transforms=as_stages(_or_empty(options.get("transforms"))),
-        observers=Observers(_or_empty(options.get("observers"))),
+        observers=as_observers(_or_empty(options.get("observers"))),
         stops=Stops(_or_empty(options.get("stop"))),
         logprobs=logprobs,
         model_metrics=metrics in (True, "model"),
         sampled_metrics=metrics in (True, "sampled"),
+        keep=_keep(options.get("keep")),
     )
     return request, read_limits(options.get("max_tokens"), options.get("cancel"))
+
+
+def read_prompt_and_options(
+    model: TextModel, tokenizer: Tokenizer, prompt: Prompt, options: Options, context: int
+) -> tuple[Request, Limits]:
+    tokens = np.array(tokenizer.prompt(prompt), np.int32)
+    require_prompt(len(tokens))
+    request, limits = read_options(model, tokens, options)
+    if not request.keep:
+        require_room(len(tokens), context)
+    return request, limits
+
+
+def require_prompt(length: int) -> None:
+    if not length:
+        raise InvalidInput(
+            "the prompt is empty and has no BOS token, so there is nothing to go on from; "
+            "give some text, or Text('', bos=True)"
+        )
+
+
+def require_room(length: int, context: int) -> None:
+    if length > context:
+        raise InvalidInput(
+            f"the prompt has {length} tokens and the context holds {context}; "
+            "shorten it, or use a larger context if the model has one"
+        )
+
+
+def _keep(keep: tuple[int, int] | None) -> tuple[int, int] | None:
+    if keep is None:
+        return None
+    if len(pair := checks.sequence("keep", keep, 16)) != 2:
+        raise InvalidInput(f"keep must be (first, last), not {checks.show(keep)}")
+    first = checks.integer("keep's first", pair[0], 0, MAX_CONTEXT)
+    return first, checks.integer("keep's last", pair[1], 1, MAX_CONTEXT)
 
 
 def _or_empty(value: T | None) -> T | tuple[()]:
@@ -136,7 +205,10 @@ def _sampler(
     if not isinstance(model, NativeSampling):
         raise Unsupported(f"the {model.info.identity.backend} backend has no native sampler")
     if plan.temperature or plan.xtc:
-        plan = msgspec.structs.replace(plan, seed=randomness.fix_seed())
+        seed = randomness.fix_seed()
+        if randomness.streams:  # The chain knows no streams, so each gets a seed of its own.
+            seed = int.from_bytes(randomness.bits(len(prompt), "native")[:8], "little")
+        plan = msgspec.structs.replace(plan, seed=seed)
     return NativeSampler(model, plan, prompt)
 
 
@@ -148,6 +220,11 @@ class NativeSampler:
     def __init__(self, model: NativeSampling, plan: Sampling, prompt: TokenIds) -> None:
         self._chain = model.sampler_chain(plan, prompt.tolist())
         self._draws = 0
+
+    def clone(self) -> "NativeSampler":
+        twin = copy.copy(self)
+        twin._chain = self._chain.clone()
+        return twin
 
     def draw(self, logits: Logits, position: Position, state: int) -> tuple[Draw, int]:
         if state != self._draws:

@@ -1,13 +1,14 @@
 """A request under way on one slot: its state, its output so far, and its receipt."""
 
 import time
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
 
-from logit_loom.core import LoomError, Receipt, Sampling, Vocabulary, digest
-from logit_loom.core.receipts import Finish
-from logit_loom.transforms import Event, pipeline, stages
+from logit_loom.core import LoomError, Receipt, Sampling, Unsupported, digest
+from logit_loom.core.receipts import Finish, Origin
+from logit_loom.transforms import Event, Observers, pipeline, stages
 from logit_loom.transforms.samplers import FunctionSampler
 from logit_loom.transforms.stops import Held
 
@@ -25,14 +26,17 @@ class Progress(NamedTuple):
     stages: pipeline.States
     sampler: Any
     held: Held = Held()
-    model_surprisal: float = 0.0
-    sampled_surprisal: float = 0.0
+    surprisals: tuple[float, float] = (0.0, 0.0)
+    """The totals under the model's distribution and the sampled one."""
+    dropped: tuple[int, ...] = ()
+    before: "Progress | None" = None
+    """The same, one token earlier: the log that a rewind walks, and that forks share."""
     end_token: int | None = None
 
     @classmethod
     def start(cls, request: Request) -> "Progress":
         fresh = (stages.NEW,) * len(request.transforms)
-        return cls(request.prompt_length, fresh, request.sampler.initial)
+        return cls(len(request.prompt), fresh, request.sampler.initial)
 
 
 class Run:
@@ -41,47 +45,69 @@ class Run:
     def __init__(
         self,
         decoder: Decoder,
-        vocabulary: Vocabulary,
         slot: Slot,
         request: Request,
         limits: Limits,
-        progress: Progress,
+        progress: Progress | None = None,
+        lineage: tuple[Origin, ...] = (),
     ) -> None:
+        request.require_room(decoder.allocation.context)
         self.decoder = decoder
-        self.vocabulary = vocabulary
         self.slot = slot
         self.request = request
         self.limits = limits
-        self.progress = progress
+        self.progress = progress = progress or Progress.start(request)
+        self.lineage = lineage
+        generated = progress.length + len(progress.dropped) - len(request.prompt)
+        self.observers = Observers(request.observers, calls=generated)
+        self.followers: tuple[Slot, ...] = ()
+        """Other slots, which take each of this run's tokens in the same decode."""
+        self.halted = False
+        """Set from any thread to end the run before its next token."""
         self.events: list[Event] = []
         self.stop: bytes | None = None
-        self.rest = ""
-        """The text that was still held back at the end."""
         self.result: Generation | None = None
         self.error: LoomError | None = None
-        self._prompt = slot.history
+        self._rest = ""
         self._began = time.perf_counter()
+
+    def on_stream(self, stream: int) -> None:
+        """Draw from ``stream`` from here on."""
+        request, position = self.request, self.progress.length + len(self.progress.dropped)
+        if (switched := request.randomness.switched(position, stream)) is not request.randomness:
+            if isinstance(request.sampler, NativeSampler):
+                raise Unsupported(
+                    "the native sampler cannot change its stream; start a new request"
+                )
+            self.request = replace(request, randomness=switched)
+
+    def make_room(self, first: int, last: int) -> None:
+        """Drop the middle of the history. What is kept of its end is decoded again."""
+        history = self.slot.history.tolist()
+        dropped = (*self.progress.dropped, *history[first:-last])
+        self.slot.truncate(first)
+        self.slot.extend(history[-last:])
+        self.progress = self.progress._replace(length=first + last, dropped=dropped, before=None)
 
     def end(self, finish: Finish) -> Generation:
         """Settle the result. Only the first call counts."""
         if self.result is None:
             request, events = self.request, self.events
-            self.rest, held, _ = request.stops.flush(self.progress.held)
+            self._rest, held, _ = request.stops.flush(self.progress.held)
             self.progress = self.progress._replace(held=held)
-            tokens = [event.token for event in events if event.token is not None]
-            data = b"".join(event.piece for event in events)
             measured = request.model_metrics or request.sampled_metrics
             logprobs = [event.logprob for event in events if event.logprob]
+            receipt = self.receipt(finish)
             self.result = Generation(
-                text="".join(event.text for event in events) + self.rest,
-                tokens=tokens,
-                bytes=data,
+                text="".join(event.text for event in events) + self._rest,
+                tokens=list(receipt.tokens),
+                bytes=b"".join(event.piece for event in events),
                 finish=finish,
                 stop=self.stop,
                 end_token=self.progress.end_token,
                 logprobs=None if request.logprobs is None else logprobs,
                 metrics=[event.metrics for event in events if event.metrics] if measured else None,
-                receipt=self._receipt(tokens, data, finish),
+                receipt=receipt,
             )
         return self.result
 
@@ -89,28 +115,44 @@ class Run:
         error.partial = self.end("error")
         self.error = error
 
-    def _receipt(self, tokens: list[int], data: bytes, finish: Finish) -> Receipt:
-        request, progress, info = self.request, self.progress, self.decoder.info
+    def outcome(self) -> Generation | LoomError:
+        return self.error or self.end("cancelled")
+
+    def last_event(self) -> Event:
+        """What closes a stream: no token, and the text that was still held back."""
+        return Event(None, b"", self.progress.length, self._rest)
+
+    def receipt(self, finish: Finish) -> Receipt:
+        request, progress, decoder = self.request, self.progress, self.decoder
         seed, sampler = request.randomness.seed, request.sampler
         sampling: Sampling | None = msgspec.structs.replace(request.sampling, seed=seed)
         named: Any = "native" if isinstance(sampler, NativeSampler) else "loom"
         if isinstance(sampler, FunctionSampler):
             named = stages.record(sampler.stage, progress.sampler.calls)
             sampling = None if seed is None else Sampling(seed=seed)
+        whole = self.slot.history[: progress.length].tolist()
+        if request.keep:
+            whole[request.keep[0] : request.keep[0]] = progress.dropped
+        plain = decoder.plain_prompt(self.slot) == len(request.prompt) and not progress.dropped
         return Receipt(
-            identity=info.identity,
-            placement=info.placement,
-            allocation=self.decoder.allocation,
-            prompt=tuple(self._prompt.tolist()),
-            resumed=len(self._prompt) - request.prompt_length,
+            identity=decoder.info.identity,
+            placement=decoder.info.placement,
+            allocation=decoder.allocation,
+            replayable=(decoder.allocation.exact or plain) and not self.followers,
+            lineage=self.lineage,
+            prompt=tuple(whole[: len(request.prompt)]),
+            resumed=tuple(whole[len(request.prompt) : len(whole) - len(self.events)]),
             max_tokens=self.limits.max_tokens,
             sampling=sampling,
             sampler=named,
+            streams=request.randomness.streams,
+            keep=request.keep,
+            dropped=len(progress.dropped),
             stops=request.stops.sequences,
             transforms=pipeline.records(request.transforms, progress.stages),
-            observers=request.observers.records,
-            tokens=tuple(tokens),
-            output=digest("logit-loom/output/1", data),
+            observers=self.observers.records,
+            tokens=tuple(event.token for event in self.events if event.token is not None),
+            output=digest("logit-loom/output/1", b"".join(event.piece for event in self.events)),
             finish=finish,
             end_token=progress.end_token,
             stop=self.stop,

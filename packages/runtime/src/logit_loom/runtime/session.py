@@ -1,188 +1,90 @@
-"""A history that stays in the model's cache between calls."""
+"""A context on a model: its root branch, and what concerns several branches at once."""
 
-import threading
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Self, Unpack
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from logit_loom.core import (
-    Allocation,
-    Busy,
-    CancellationToken,
-    Cancelled,
-    InvalidInput,
-    LoomError,
-    TextModel,
-)
-from logit_loom.core.backend import Logits
-from logit_loom.core.prompts import Prompt
+from logit_loom.core import CancellationToken, InvalidInput, checks
+from logit_loom.core.backend import MAX_BRANCHES
 
-from .decoder import Decoder
+from .branch import Branch
+from .each import Each, settle, spread
 from .generation import Generation
-from .request import Limits, Options, Request, read_cancel, read_limits, read_options
-from .run import Progress, Run
-from .slot import Slot
-from .stream import Stream, drain
-from .tokenizing import Tokenizer
+from .pool import Pool
+from .rebuilding import supply
+from .request import Options, read_limits
+from .run import Run
+from .step import finish_all
 
 
-class Session:
-    """A context on a model, with one history. Make one with ``Loom.session``.
+class Session(Branch):
+    """A context on a model, and its own root branch. Make one with ``Loom.session``."""
 
-    It serves one caller at a time: a second thread, stream or callback gets ``Busy``.
-    """
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(pool, pool.take())
 
-    def __init__(self, model: TextModel, tokenizer: Tokenizer, allocation: Allocation) -> None:
-        self._model = model
-        self._tokenizer = tokenizer
-        self._decoder = Decoder(model, allocation)
-        self._slot = Slot(0)
-        self._lock = threading.Lock()
-        self._last: Run | None = None
-        self._stream: Callable[[], Stream | None] = lambda: None
+    def generate_many(self, branches: Iterable[Branch], **options: Any) -> list[Generation]:
+        """Generate on several branches, with one decode call for each step.
 
-    @property
-    def context(self) -> int:
-        """The most tokens that the history can hold."""
-        return self._decoder.allocation.context
-
-    @property
-    def tokens(self) -> list[int]:
-        """The history: prompts and generated tokens alike."""
-        self._decoder.require_usable()
-        tokens: list[int] = self._slot.history.tolist()
-        return tokens
-
-    @property
-    def logits(self) -> Logits:
-        """A copy of the model's logits for the next token."""
-        self._decoder.require_usable()
-        while (logits := self._slot.logits) is None:
-            with self._claim():
-                require_prompt(len(self._slot))
-                self._decoder.catch_up(self._slot)
-        return logits.copy()
-
-    def replace(self, prompt: Prompt, *, cancel: CancellationToken | None = None) -> None:
-        """Make ``prompt`` the history. Only what follows the common prefix is decoded.
-
-        If cancelled, this raises ``Cancelled`` and the history is the part that was decoded, so
-        the same call goes on from there. After any other error, the history is as before.
+        The options are those of ``generate``; ``Each(...)`` gives every branch its own value.
+        A branch that fails does so alone. Once all have ended the first error is raised, and its
+        ``results`` has each branch's generation or error.
         """
+        return generate_many(self._pool, branches, options, Branch._new_run)
+
+    def resume_many(
+        self,
+        branches: Iterable[Branch],
+        *,
+        max_tokens: int | Each[int | None] | None = None,
+        cancel: CancellationToken | Each[CancellationToken | None] | None = None,
+    ) -> list[Generation]:
+        """``resume`` on several branches, as ``generate_many`` is ``generate``."""
+
+        def resumed(branch: Branch, options: Options) -> Run:
+            request, progress = branch._pending()
+            limits = read_limits(options["max_tokens"], options["cancel"])
+            return branch._run(supply(request), limits, progress)
+
+        options = {"max_tokens": max_tokens, "cancel": cancel}
+        return generate_many(self._pool, branches, options, resumed)
+
+    def keep(self, branch: Branch) -> None:
+        """Make the root what ``branch`` is, and close every fork, that one included."""
         with self._claim():
-            tokens = self._tokenizer.prompt(prompt)
-            require_prompt(len(tokens))
-            self._set_history(tokens, cancel)
-
-    def append(self, prompt: Prompt, *, cancel: CancellationToken | None = None) -> None:
-        """Add to the history, as ``replace`` would. The text is tokenized by itself."""
-        with self._claim():
-            before = self.tokens
-            if added := self._tokenizer.prompt(prompt, after=before[-1] if before else None):
-                self._set_history(before + added, cancel)
-
-    def generate(self, **options: Unpack[Options]) -> Generation:
-        """Generate from the history, and add the tokens to it."""
-        return drain(self.stream(**options))
-
-    def stream(self, **options: Unpack[Options]) -> Stream:
-        """As ``generate``, one event at a time. The options are checked at once."""
-        with self._claim() as claim:
-            require_prompt(len(self._slot))
-            request, limits = read_options(self._model, self._slot.history, options)
-            return self._start(request, limits, Progress.start(request), claim)
-
-    def resume(
-        self, *, max_tokens: int | None = None, cancel: CancellationToken | None = None
-    ) -> Generation:
-        """Go on with the last request as if it had never stopped: same sampler, state and stops.
-
-        After a stop sequence, only new bytes can match. After an end token, nothing follows.
-        """
-        with self._claim() as claim:
-            limits = read_limits(max_tokens, cancel)
-            if (last := self._last) is None or last.progress.length != len(self._slot):
-                raise InvalidInput(
-                    "there is no request to resume: none has run since the history was last set; "
-                    "call generate()"
-                )
-            stream = self._start(last.request, limits, last.progress, claim)
-        return drain(stream)
+            _require_members(self._pool, [branch])
+            if branch is not self:
+                self._become(branch)
+            for slot in self._pool.slots:
+                slot.closed = slot is not self._slot
 
     def close(self) -> None:
         """Free the context, and cancel an open stream. A call in another thread gets ``Closed``."""
-        self._decoder.close()
-        if stream := self._stream():
-            stream.close()
-
-    def __enter__(self) -> Self:
-        self._decoder.require_usable()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    @contextmanager
-    def _claim(self) -> Iterator[ExitStack]:
-        """Have the session alone, to the end of the block unless the claim is handed on."""
-        self._decoder.require_usable()
-        with ExitStack() as claim:
-            if not self._lock.acquire(blocking=False):
-                raise Busy(
-                    "this session is in use by another thread or an unfinished stream; "
-                    "let that end, close the stream, or open another session"
-                )
-            claim.callback(self._lock.release)
-            yield claim
-
-    def _start(
-        self, request: Request, limits: Limits, progress: Progress, claim: ExitStack
-    ) -> Stream:
-        vocabulary = self._model.vocabulary
-        self._last = Run(self._decoder, vocabulary, self._slot, request, limits, progress)
-        stream = Stream(self._last, claim.pop_all().close)
-        self._stream = weakref.ref(stream)
-        return stream
-
-    def _complete(self, tokens: list[int], request: Request, limits: Limits) -> Stream:
-        """Serve one request and close. The prompt is left for the first step to decode."""
-        with self._claim() as claim:
-            claim.callback(lambda: self._decoder.close())  # And keeps this session alive.
-            self._slot.extend(tokens)
-            return self._start(request, limits, Progress.start(request), claim)
-
-    def _set_history(self, tokens: list[int], cancel: CancellationToken | None) -> None:
-        require_room(len(tokens), self.context)
-        cancel = read_cancel(cancel)
-        slot, before, last = self._slot, self.tokens, self._last
-        self._last = None
-        try:
-            slot.replace(tokens)
-            finished = self._decoder.catch_up(slot, cancel)
-        except LoomError:
-            slot.replace(before)
-            self._last = last
-            raise
-        except BaseException:
-            slot.truncate(slot.cached)
-            raise
-        if not finished:
-            slot.truncate(slot.cached)
-            raise Cancelled(f"cancelled with {len(slot)} of {len(tokens)} tokens in the history")
+        self._pool.close()
 
 
-def require_prompt(length: int) -> None:
-    if not length:
-        raise InvalidInput(
-            "the prompt is empty and has no BOS token, so there is nothing to go on from; "
-            "give some text, or Text('', bos=True)"
-        )
+def generate_many(
+    pool: Pool,
+    branches: Iterable[Branch],
+    options: dict[str, Any],
+    prepare: Callable[[Branch, Options], Run] = Branch._new_run,
+) -> list[Generation]:
+    listed = checks.sequence("branches", branches, MAX_BRANCHES)
+    with pool.claim():
+        _require_members(pool, listed)
+        runs = list(map(prepare, listed, spread(options, len(listed))))
+        for branch, run in zip(listed, runs, strict=True):
+            branch._last = run
+        # Separate caches are decoded together only in the order of their numbers.
+        finish_all(pool.decoder, sorted(runs, key=lambda run: run.slot.index))
+    return settle([run.outcome() for run in runs])
 
 
-def require_room(length: int, context: int) -> None:
-    if length > context:
-        raise InvalidInput(
-            f"the prompt has {length} tokens and the context holds {context}; "
-            "shorten it, or use a larger context if the model has one"
-        )
+def _require_members(pool: Pool, branches: Iterable[Branch]) -> None:
+    seen = set()
+    for branch in branches:
+        checks.instance("a branch", branch, Branch)._require_open()
+        if branch._pool is not pool:
+            raise InvalidInput("a branch belongs to another session")
+        if branch in seen:
+            raise InvalidInput("a branch is listed twice; fork it to generate from it twice")
+        seen.add(branch)

@@ -22,8 +22,11 @@ class Slot:
         """How many leading tokens of the history the backend is known to hold."""
         self.ragged = False
         """Whether the backend may hold something after those."""
+        self.closed = False
         self.logits: Logits | None = None
         """The next-token logits, if they are up to date. Never written to."""
+        self.plain: int | None = None
+        """The prompt's length, while the cache is that of one prompt and then single steps."""
         self._buffer = np.empty(0, np.int32)
         self._length = 0
 
@@ -56,12 +59,22 @@ class Slot:
 
     def replace(self, tokens: Sequence[int]) -> None:
         """Set the history, keeping the cache of the prefix that it has in common."""
+        self.truncate(self.shared(tokens))
+        self.extend(tokens[self._length :])
+
+    def shared(self, tokens: Sequence[int]) -> int:
+        """How many leading tokens the history has in common with these."""
         common = min(len(tokens), self._length)
         (different,) = (self._buffer[:common] != tokens[:common]).nonzero()
-        self.truncate(int(different[0]) if different.size else common)
-        self.extend(tokens[self._length :])
+        return int(different[0]) if different.size else common
+
+    def assume(self, history: TokenIds, logits: Logits | None) -> None:
+        """Take on another's history, with nothing cached. The memory is shared until it grows."""
+        self.cached, self.ragged, self.plain, self.logits = 0, True, None, None
+        self._buffer, self._length = history, len(history)
+        self.logits = logits
 
     def forget(self, length: int) -> None:
         """Count on the backend for no more than ``length`` tokens."""
         if length < self.cached:
-            self.ragged, self.cached = True, length
+            self.ragged, self.cached, self.plain = True, length, None

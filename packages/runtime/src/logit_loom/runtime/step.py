@@ -29,6 +29,7 @@ class Proposal(NamedTuple):
 def advance(decoder: Decoder, runs: Sequence[Run]) -> None:
     """Give each unfinished run one more token or its end, with one decode call for them all.
 
+    A run whose prompt is not yet decoded gets one chunk of that, so it never stalls the others.
     A failure ends only the run that it belongs to, and is left in that run's ``error``.
     """
     proposals = []
@@ -40,11 +41,16 @@ def advance(decoder: Decoder, runs: Sequence[Run]) -> None:
             run.fail(error)
     if not proposals:
         return
+    slots, tokens = [], []
+    for proposal in proposals:
+        for slot in (proposal.run.slot, *proposal.run.followers):
+            slots.append(slot)
+            tokens.append(proposal.token)
     try:
-        decoder.push([p.run.slot for p in proposals], [p.token for p in proposals])
+        decoder.push(slots, tokens)
     except LoomError as error:
         for proposal in proposals:
-            proposal.run.fail(_own_copy(error))
+            proposal.run.fail(own_copy(error))
         return
     for proposal in proposals:
         proposal.run.progress, proposal.run.stop = proposal.progress, proposal.stop
@@ -53,19 +59,34 @@ def advance(decoder: Decoder, runs: Sequence[Run]) -> None:
         _announce(proposal.run, proposal.event)
 
 
+def finish_all(decoder: Decoder, runs: Sequence[Run]) -> None:
+    try:
+        while runs := [run for run in runs if run.result is None]:
+            advance(decoder, runs)
+    finally:
+        for run in runs:
+            run.end("cancelled")
+
+
 def _propose(decoder: Decoder, run: Run) -> Proposal | None:
-    """Draw the next token, or end the run."""
-    slot, request, progress, cancel = run.slot, run.request, run.progress, run.limits.cancel
-    if finish := _limit(run):
+    """Draw the next token, or end the run, or decode one more chunk of its prompt."""
+    slot, request, cancel = run.slot, run.request, run.limits.cancel
+    if finish := _limit(run) or (
+        "cancelled" if run.halted or (cancel and cancel.cancelled) else None
+    ):
         run.end(finish)
         return None
-    if (cancel and cancel.cancelled) or not decoder.catch_up(slot, cancel):
-        run.end("cancelled")
+    if request.keep and len(slot) >= decoder.allocation.context:
+        run.make_room(*request.keep)
+    if slot.logits is None:
+        decoder.fill({slot: len(slot) - 1})
+    if (raw := slot.logits) is None or (cancel and cancel.cancelled):
         return None
 
-    assert slot.logits is not None
-    raw = logits = slot.logits
-    position = Position(slot.history, request.prompt_length, request.randomness)
+    logits, progress = raw, run.progress
+    position = Position(
+        slot.history, len(request.prompt), request.randomness, len(progress.dropped)
+    )
     stages = progress.stages
     if request.transforms:
         logits = raw.copy()
@@ -76,20 +97,25 @@ def _propose(decoder: Decoder, run: Run) -> Proposal | None:
         run.end("end")
         return None
 
-    piece = run.vocabulary.piece(draw.token)
+    piece = decoder.vocabulary.piece(draw.token)
     text, held, stop = request.stops.feed(progress.held, piece)
     count = request.logprobs
     logprob = None if count is None else measures.logprob(raw, draw.token, count)
-    metrics, surprisals = _measure(run, raw, draw)
+    metrics, surprisals = _measure(run, raw, draw, position)
     event = Event(draw.token, piece, len(slot), text, logprob, metrics)
-    after = Progress(len(slot) + 1, stages, sampler, held, *surprisals)
+    after = Progress(len(slot) + 1, stages, sampler, held, surprisals, progress.dropped, progress)
     return Proposal(run, draw.token, event, after, stop)
 
 
-def _measure(run: Run, raw: Logits, draw: Draw) -> tuple[Metrics | None, tuple[float, float]]:
+def _measure(
+    run: Run, raw: Logits, draw: Draw, position: Position
+) -> tuple[Metrics | None, tuple[float, float]]:
     """The token's metrics, and the running totals of surprisal with it."""
-    request, count = run.request, len(run.slot) + 1 - run.request.prompt_length
-    of_model, of_draw = run.progress.model_surprisal, run.progress.sampled_surprisal
+    request = run.request
+    if not request.model_metrics and not request.sampled_metrics:
+        return None, run.progress.surprisals
+    count = position.length + 1 - position.prompt_length
+    of_model, of_draw = run.progress.surprisals
     model = sampled = None
     if request.model_metrics:
         model = measures.of_model(raw, draw.token, of_model, count)
@@ -97,13 +123,13 @@ def _measure(run: Run, raw: Logits, draw: Draw) -> tuple[Metrics | None, tuple[f
     if request.sampled_metrics:
         sampled = measures.of_draw(draw, of_draw, count)
         of_draw += sampled.surprisal
-    return Metrics(model, sampled) if model or sampled else None, (of_model, of_draw)
+    return Metrics(model, sampled), (of_model, of_draw)
 
 
 def _announce(run: Run, event: Event) -> None:
     """Tell the observers of a token that the model has taken, and see whether that ends it."""
     try:
-        halted = run.request.observers.notify(event)
+        halted = run.observers.notify(event)
     except LoomError as error:
         run.fail(error)
         return
@@ -116,10 +142,14 @@ def _limit(run: Run) -> Finish | None:
         return "end"
     if len(run.events) == run.limits.max_tokens:
         return "length"
-    return "context" if len(run.slot) == run.decoder.allocation.context else None
+    context = run.decoder.allocation.context
+    for slot in (run.slot, *run.followers):
+        if len(slot) >= context and not run.request.keep:
+            return "context"
+    return None
 
 
-def _own_copy(error: LoomError) -> LoomError:
+def own_copy(error: LoomError) -> LoomError:
     """Each run's error carries its own partial output."""
     twin = copy.copy(error).with_traceback(error.__traceback__)
     twin.__cause__ = error.__cause__

@@ -24,7 +24,7 @@ class Stream:
         self._run = run
         self._release: Callable[[], object] | None = release
         self._stepping = threading.Lock()
-        self._delivered = 0
+        self._delivered = len(run.events)
         self._closed = False
 
     def __iter__(self) -> Self:
@@ -47,7 +47,8 @@ class Stream:
         run = self._run
         if self._closed:
             raise StopIteration
-        advance(run.decoder, [run])
+        while run.result is None and self._delivered == len(run.events):
+            advance(run.decoder, [run])
         if error := run.error:
             run.error = None  # Its traceback refers to the run.
             raise error
@@ -55,7 +56,7 @@ class Stream:
             self._delivered += 1
             return run.events[-1]
         self._closed = True
-        return Event(None, b"", run.progress.length, run.rest)
+        return run.last_event()
 
     @property
     def result(self) -> Generation:
@@ -66,7 +67,7 @@ class Stream:
 
     def close(self) -> None:
         """Cancel what is left. The tokens so far stay in the history and in ``result``."""
-        self._closed = True
+        self._closed = self._run.halted = True
         self._settle()
 
     def _settle(self) -> None:

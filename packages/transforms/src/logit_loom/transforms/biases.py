@@ -1,17 +1,20 @@
 """Ready-made transforms. Each is a plan, so its digest is its identity in a receipt."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from logit_loom.core import InvalidInput, checks
 from logit_loom.core.backend import Logits
-from logit_loom.core.documents import Document
+from logit_loom.core.documents import FrozenDict
 from logit_loom.core.sampling import biases
 
 from .candidates import best_by_id, locate
 from .ranking import TokenIds
+from .stages import ReadyMade
 from .step import Step
 
 
@@ -19,7 +22,7 @@ def as_arrays(mapping: Mapping[int, float]) -> tuple[TokenIds, Logits]:
     return np.fromiter(mapping, np.int32), np.fromiter(mapping.values(), np.float32)
 
 
-class _Bias(Document, frozen=True):
+class _Bias(ReadyMade, frozen=True):
     biases: Mapping[int, float]
 
     def __post_init__(self) -> None:
@@ -59,7 +62,7 @@ class RankBias(_Bias, frozen=True):
         step.logits[ranked[ranks]] += amounts
 
 
-class _TokenSet(Document, frozen=True):
+class _TokenSet(ReadyMade, frozen=True):
     tokens: Sequence[int]
 
     def __post_init__(self) -> None:
@@ -94,3 +97,25 @@ class AllowOnly(_TokenSet, frozen=True):
         kept = step.logits[places]
         step.logits.fill(-np.inf)
         step.logits[places] = kept
+
+
+class MaskAt(ReadyMade, frozen=True):
+    """Ban some tokens, or allow only some, at chosen values of ``step.index``."""
+
+    FORMAT = "logit-loom/mask-at"
+
+    banned: Mapping[int, Ban] = FrozenDict()
+    allowed: Mapping[int, AllowOnly] = FrozenDict()
+
+    def __call__(self, step: Step) -> None:
+        for masks in (self.banned, self.allowed):
+            if mask := masks.get(step.index):
+                mask(step)
+
+
+def from_plan(plan: dict[str, Any]) -> Callable[[Step], None]:
+    """The ready-made transform that a receipt describes. No other code can be named."""
+    kinds: dict[str, Any] = {k.FORMAT: k for k in (TokenBias, RankBias, Ban, AllowOnly, MaskAt)}
+    kind = kinds[checks.one_of("transform", plan.get("format"), kinds)]
+    transform: Callable[[Step], None] = kind.from_json(json.dumps(plan))
+    return transform

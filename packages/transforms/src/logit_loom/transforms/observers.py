@@ -29,12 +29,16 @@ class Event(NamedTuple):
 Observer: TypeAlias = Stage | Callable[[Event], object]
 
 
+def as_observers(observers: Iterable[Observer]) -> tuple[Stage, ...]:
+    return tuple(map(as_stage, checks.sequence("observers", observers, MAX_STAGES)))
+
+
 class Observers:
     """Observers in order. One asks to stop by returning True; any other result is ignored."""
 
-    def __init__(self, observers: Iterable[Observer]) -> None:
-        self._stages = [as_stage(o) for o in checks.sequence("observers", observers, MAX_STAGES)]
-        self._calls = 0
+    def __init__(self, observers: Iterable[Observer], *, calls: int = 0) -> None:
+        self._stages = as_observers(observers)
+        self._calls = calls
         self._stopped: set[int] = set()
 
     @property

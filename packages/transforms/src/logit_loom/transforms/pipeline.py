@@ -94,6 +94,7 @@ def transform(
             after.append(StageState(state.calls + 1, step._final_state()))
         except InvalidInput as error:
             raise failure(stage, role, f"gave a bad result: {error}") from None
+        logits.flags.writeable = True  # Whatever the stage did to it.
         if stage.top_k is not None:
             logits[chosen] = result
         elif result is not logits:

@@ -29,7 +29,8 @@ def best(logits: Logits, count: int) -> Indices:
     peaks = np.maximum.reduce(logits[: columns * _ROWS].reshape(_ROWS, columns))
     peaks.partition(columns - count)
     (near,) = (logits >= peaks[columns - count]).nonzero()
-    return near.take((-logits[near]).argsort(kind="stable")[:count])
+    ranked: Indices = near[(-logits[near]).argsort(kind="stable")[:count]]
+    return ranked
 
 
 def peak(logits: Logits) -> float:

@@ -25,6 +25,10 @@ _CERTAIN.flags.writeable = False
 _BLOCK = 256
 
 
+class AllMasked(InvalidInput):
+    """No token is left to draw. A search may take this for a dead end."""
+
+
 class Sampler(Protocol):
     @property
     def initial(self) -> Any:
@@ -148,7 +152,7 @@ def certain(token: int) -> Draw:
 
 def require_candidate(logits: Logits) -> None:
     if peak(logits) == -np.inf:
-        raise InvalidInput(
+        raise AllMasked(
             "every token is masked, so none can be drawn; "
             "the transforms and logit_bias must leave at least one logit above -inf"
         )

@@ -1,6 +1,8 @@
 """A caller's function with a name, an identity and bounds."""
 
+import inspect
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from logit_loom.core import CallbackError, InvalidInput, StageRecord, checks
@@ -20,6 +22,14 @@ class StageState(NamedTuple):
 
 
 NEW = StageState(0, {})
+
+
+class ReadyMade(Document, frozen=True):
+    """A transform that is all data, so that a receipt can hold it whole."""
+
+    @cached_property
+    def plain(self) -> dict[str, Any]:
+        return self.to_dict()
 
 
 class Stage:
@@ -44,7 +54,9 @@ class Stage:
     ) -> None:
         if not callable(function):
             raise InvalidInput(f"a stage must be callable, and {checks.show(function)} is not")
-        if id is None and isinstance(function, Document):
+        if inspect.iscoroutinefunction(function):
+            raise InvalidInput("a stage runs inside the step, so it cannot be an async function")
+        if id is None and isinstance(function, ReadyMade):
             id = function.digest
         if name is None:
             name = getattr(function, "__name__", type(function).__name__)
@@ -80,7 +92,8 @@ def failure(stage: Stage, role: str, what: str) -> CallbackError:
 
 
 def record(stage: Stage, calls: int, *, stopped: bool = False) -> StageRecord:
-    return StageRecord(stage.name, stage.id, calls, stage.max_calls, stage.top_k, stopped)
+    plan = stage.function.plain if isinstance(stage.function, ReadyMade) else None
+    return StageRecord(stage.name, stage.id, calls, stage.max_calls, stage.top_k, stopped, plan)
 
 
 def _label(what: str, value: object) -> str:

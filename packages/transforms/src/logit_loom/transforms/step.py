@@ -47,7 +47,7 @@ class Step:
     @property
     def index(self) -> int:
         """How many tokens this request has generated so far."""
-        return len(self._position.history) - self._position.prompt_length
+        return self._position.length - self._position.prompt_length
 
     @property
     def state(self) -> State:

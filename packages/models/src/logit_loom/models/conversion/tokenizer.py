@@ -1,6 +1,7 @@
 """A model's ``tokenizer.json``, as GGUF metadata."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import gguf
 import msgspec
 
-from logit_loom.core import InvalidInput, Unsupported
+from logit_loom.core import InvalidInput, LoomWarning, Unsupported
 from logit_loom.core.files import read_bytes
 
 from .config import Config
@@ -53,6 +54,10 @@ class _Tokenizer(msgspec.Struct):
 class _NamedTemplate(msgspec.Struct):
     name: str
     template: str
+
+
+class _Generation(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
 
 
 class _Settings(msgspec.Struct):
@@ -170,6 +175,7 @@ def _write_settings(
         writer.add_bos_token_id(bos)
     if (eos := find(settings.eos_token, config.eos_token_id)) is not None:
         writer.add_eos_token_id(eos)
+    _write_other_ends(writer, folder, config, eos)
     templates = [s for s in _steps(tokenizer.post_processor) if s["type"] == "TemplateProcessing"]
     framed = any("SpecialToken" in part for step in templates for part in step["single"][:1])
     adds_bos = framed if settings.add_bos_token is None else settings.add_bos_token
@@ -180,3 +186,21 @@ def _write_settings(
         writer.add_chat_template(source.replace("\r\n", "\n"))
     elif settings.chat_template:
         writer.add_chat_template(msgspec.to_builtins(settings.chat_template))
+
+
+def _write_other_ends(
+    writer: gguf.GGUFWriter, folder: Path, config: Config, eos: int | None
+) -> None:
+    """A model may name several end tokens, and a GGUF has places for three."""
+    path = folder / "generation_config.json"
+    named = [
+        config.eos_token_id,
+        read_json(path, _Generation).eos_token_id if path.exists() else None,
+    ]
+    ends = {token for ids in named for token in (ids if isinstance(ids, list) else [ids])}
+    others = sorted(t for t in ends - {eos} if t is not None and 0 <= t < config.vocab_size)
+    for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
+        add(token)
+    if others[2:]:
+        message = f"a GGUF holds three end tokens, so {others[2:]} may not end a generation"
+        warnings.warn(message, LoomWarning, stacklevel=5)

@@ -1,0 +1,246 @@
+"""One history in a session."""
+
+import weakref
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Self, Unpack
+
+from logit_loom.core import CancellationToken, Cancelled, Closed, InvalidInput, LoomError, checks
+from logit_loom.core.backend import Logits
+from logit_loom.core.prompts import Prompt
+from logit_loom.core.receipts import Origin
+from logit_loom.core.sampling import MAX_SEED
+from logit_loom.transforms.observers import Observer
+from logit_loom.transforms.pipeline import Transform
+
+from .checkpoint import Checkpoint, load_cache, take_checkpoint, unpack
+from .generation import Generation
+from .pool import Pool
+from .rebuilding import supply
+from .request import (
+    Limits,
+    Options,
+    Request,
+    SamplerOption,
+    read_cancel,
+    read_limits,
+    read_options,
+    require_prompt,
+    require_room,
+)
+from .run import Progress, Run
+from .slot import Slot
+from .stream import Stream, drain
+
+
+class Branch:
+    """A history, and the request that last ran on it. No branch can change another.
+
+    A session and its branches serve one caller at a time: any other gets ``Busy``.
+    """
+
+    def __init__(self, pool: Pool, slot: Slot) -> None:
+        self._pool = pool
+        self._slot = slot
+        self._random_stream = 0
+        self._lineage: tuple[Origin, ...] = ()
+        self._last: Run | None = None
+        """Holds the request to resume, and its progress."""
+        self._release = weakref.finalize(self, setattr, slot, "closed", True)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the history can hold."""
+        return self._pool.decoder.allocation.context
+
+    @property
+    def tokens(self) -> list[int]:
+        """The history: prompts and generated tokens alike."""
+        self._require_open()
+        tokens: list[int] = self._slot.history.tolist()
+        return tokens
+
+    @property
+    def logits(self) -> Logits:
+        """A copy of the model's logits for the next token."""
+        self._require_open()
+        while (logits := self._slot.logits) is None:
+            with self._claim():
+                require_prompt(len(self._slot))
+                self._pool.decoder.catch_up(self._slot)
+        return logits.copy()
+
+    def replace(self, prompt: Prompt, *, cancel: CancellationToken | None = None) -> None:
+        """Make ``prompt`` the history. Only what follows the common prefix is decoded.
+
+        If cancelled, this raises ``Cancelled`` and the history is the part that was decoded, so
+        the same call goes on from there. After any other error, the history is as before.
+        """
+        with self._claim():
+            tokens = self._pool.tokenizer.prompt(prompt)
+            require_prompt(len(tokens))
+            self._set_history(tokens, cancel)
+
+    def append(self, prompt: Prompt, *, cancel: CancellationToken | None = None) -> None:
+        """Add to the history, as ``replace`` would. The text is tokenized by itself."""
+        with self._claim():
+            before = self.tokens
+            if added := self._pool.tokenizer.prompt(prompt, after=before[-1] if before else None):
+                self._set_history(before + added, cancel)
+
+    def rewind(self, count: int) -> None:
+        """Take back the last ``count`` tokens, and the last request's state with them."""
+        with self._claim():
+            length = len(self._slot) - checks.integer("count", count, 0, len(self._slot))
+            last, progress = self._last, self._last.progress if self._last else None
+            while progress and progress.length > length:
+                progress = progress.before
+            self._slot.truncate(length)
+            self._pause(last.request if last else None, progress)
+
+    def generate(self, **options: Unpack[Options]) -> Generation:
+        """Generate from the history, and add the tokens to it."""
+        return drain(self.stream(**options))
+
+    def stream(self, **options: Unpack[Options]) -> Stream:
+        """As ``generate``, one event at a time. The options are checked at once."""
+        with self._claim() as claim:
+            return self._start(self._new_run(options), claim)
+
+    def resume(
+        self,
+        *,
+        max_tokens: int | None = None,
+        cancel: CancellationToken | None = None,
+        transforms: Iterable[Transform] = (),
+        sampler: SamplerOption | None = None,
+        observers: Iterable[Observer] | None = None,
+    ) -> Generation:
+        """Go on with the last request as if it had never stopped: same sampler, state and stops.
+
+        After a stop sequence, only new bytes can match. After an end token, nothing follows.
+        A checkpoint file holds no code, so after one, give your ``transforms`` and ``sampler``
+        again. ``observers`` replace the request's.
+        """
+        with self._claim() as claim:
+            request, progress = self._pending()
+            request = supply(request, transforms, sampler, observers)
+            run = self._run(request, read_limits(max_tokens, cancel), progress)
+            stream = self._start(run, claim)
+        return drain(stream)
+
+    def fork(self, *, stream: int | None = None) -> "Branch":
+        """A new branch that would go on exactly as this one, or on another random ``stream``."""
+        with self._claim():
+            if stream is not None:
+                stream = checks.integer("stream", stream, 0, MAX_SEED)
+            twin = Branch(self._pool, self._pool.take())
+            with ExitStack() as on_error:
+                on_error.callback(twin.close)
+                twin._become(self)
+                on_error.pop_all()
+            twin._random_stream = self._random_stream if stream is None else stream
+            twin._lineage += (Origin("fork", len(self._slot), twin._random_stream),)
+            return twin
+
+    def checkpoint(self, *, cancel: CancellationToken | None = None) -> Checkpoint:
+        """All that the next token depends on, the last request included."""
+        with self._claim():
+            require_prompt(len(self._slot))
+            place = self._pool.decoder, self._slot, self._random_stream, self._lineage
+            last = self._last if self._last and self._can_resume() else None
+            return take_checkpoint(*place, last, read_cancel(cancel))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Become what a branch was. If the checkpoint is refused, this branch is as it was."""
+        with self._claim():
+            checks.instance("checkpoint", checkpoint, Checkpoint)
+            pool, header = self._pool, checkpoint._header
+            request, progress = unpack(checkpoint, pool.model, pool.decoder)
+            self._last = None
+            self._slot.assume(checkpoint._tensors["tokens"], checkpoint._tensors["logits"])
+            origin = Origin("restore", len(self._slot), header.stream, checkpoint.digest)
+            self._random_stream, self._lineage = header.stream, (*header.lineage, origin)
+            self._pause(request, progress)
+            load_cache(checkpoint, pool.decoder, self._slot)
+
+    def close(self) -> None:
+        """Free this branch's slot for another fork, and cancel what is running on it."""
+        self._release()
+        if last := self._last:
+            last.halted = True
+            self._pool.close_stream(last)
+
+    def __enter__(self) -> Self:
+        self._require_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        self._pool.decoder.require_usable()
+        if self._slot.closed:
+            raise Closed("this branch is closed; fork another")
+
+    def _claim(self) -> AbstractContextManager[ExitStack]:
+        self._require_open()
+        return self._pool.claim()
+
+    def _become(self, other: "Branch") -> None:
+        self._last = None
+        self._pool.decoder.copy(other._slot, self._slot)
+        self._random_stream, self._lineage = other._random_stream, other._lineage
+        if last := other._last:
+            self._pause(last.request.fork(), last.progress)
+
+    def _pause(self, request: Request | None, progress: Progress | None) -> None:
+        """Leave this request, or none, as the one to resume."""
+        self._last = None
+        if request and progress:
+            self._last = Run(self._pool.decoder, self._slot, request, Limits(0, None), progress)
+
+    def _can_resume(self) -> bool:
+        return self._last is not None and self._last.progress.length == len(self._slot)
+
+    def _pending(self) -> tuple[Request, Progress]:
+        if self._last is None or not self._can_resume():
+            raise InvalidInput(
+                "there is no request to resume: none has run since the history was last set, or "
+                "it was rewound past that request's start; call generate()"
+            )
+        return self._last.request, self._last.progress
+
+    def _new_run(self, options: Options) -> Run:
+        require_prompt(len(self._slot))
+        history, stream = self._slot.history, self._random_stream
+        return self._run(*read_options(self._pool.model, history, options, stream))
+
+    def _run(self, request: Request, limits: Limits, progress: Progress | None = None) -> Run:
+        run = Run(self._pool.decoder, self._slot, request, limits, progress, self._lineage)
+        run.on_stream(self._random_stream)
+        return run
+
+    def _start(self, run: Run, claim: ExitStack) -> Stream:
+        self._last = run
+        claim.callback(lambda: self)  # A branch that is dropped closes, so the stream holds it.
+        return self._pool.open_stream(run, claim.pop_all().close)
+
+    def _set_history(self, tokens: list[int], cancel: CancellationToken | None) -> None:
+        require_room(len(tokens), self.context)
+        cancel = read_cancel(cancel)
+        slot, before, last = self._slot, self.tokens, self._last
+        self._last = None
+        try:
+            slot.replace(tokens)
+            finished = self._pool.decoder.catch_up(slot, cancel)
+        except LoomError:
+            slot.replace(before)
+            self._last = last
+            raise
+        except BaseException:
+            slot.truncate(slot.cached)
+            raise
+        if not finished:
+            slot.truncate(slot.cached)
+            raise Cancelled(f"cancelled with {len(slot)} of {len(tokens)} tokens in the history")
