@@ -169,3 +169,17 @@ def test_an_exit_in_a_callback_leaves_no_task_waiting(tiny):
                     await scheduler.complete("a", **options)
 
     asyncio.run(main())
+
+
+def test_a_waiting_request_can_be_cancelled_from_anywhere_in_the_line(tiny):
+    async def main():
+        async with tiny.scheduler(branches=1, context=64) as scheduler:
+            endless = (scheduler.complete("a", sampling=PLAN, keep=(1, 8)) for _ in range(2))
+            ahead = asyncio.gather(*endless)
+            await asyncio.sleep(0)
+            (cancel := CancellationToken()).cancel()
+            out = await asyncio.wait_for(scheduler.complete("b", cancel=cancel), 30)
+        await ahead
+        return out.finish
+
+    assert asyncio.run(main()) == "cancelled"

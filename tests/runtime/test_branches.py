@@ -197,3 +197,10 @@ def test_keep_takes_a_long_prompt_and_needs_room(tiny):
     assert tiny.complete([1] * 99, context=16, keep=(2, 4), max_tokens=1).receipt.dropped == 93
     with pytest.raises(InvalidInput, match="no room"):
         tiny.complete([1], context=16, keep=(8, 8))
+
+
+def test_prompt_length_counts_what_is_left_of_the_prompt(tiny):
+    seen = []
+    look = [lambda step: seen.append(step.prompt_length)]
+    tiny.complete([1] * 12, context=16, keep=(2, 8), max_tokens=11, transforms=look)
+    assert seen == [12] * 4 + [6] * 6 + [2]

@@ -229,3 +229,16 @@ def test_what_is_not_a_checkpoint(session, tiny_path, smollm_folder):
             Checkpoint.load(path)
     with pytest.raises(InvalidInput, match="Checkpoint"):
         session.restore("story.loom")
+
+
+def test_a_request_that_drops_tokens_needs_its_own_context_size(zoo, session):
+    session.generate(max_tokens=1, keep=(4, 8))
+    with pytest.raises(Incompatible, match="context of 64.*holds 65"):
+        zoo("dense").session(context=65, exact=True).restore(session.checkpoint())
+
+
+def test_other_threads_withdraw_the_promise_of_a_replay(tiny, tiny_path):
+    with tiny.session() as first, Loom.load(tiny_path, threads=2) as other:
+        first.replace("hello")
+        (second := other.session()).restore(first.checkpoint())
+        assert not second.generate(max_tokens=1).receipt.replayable

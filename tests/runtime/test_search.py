@@ -4,11 +4,18 @@ import math
 import numpy as np
 import pytest
 
-from logit_loom.core import CallbackError, InvalidInput, Receipt, Sampling
+from logit_loom.core import (
+    CallbackError,
+    CancellationToken,
+    Cancelled,
+    InvalidInput,
+    Receipt,
+    Sampling,
+)
 from logit_loom.runtime import Loom, ban_phrases, beam_search, best_of, guide, heal, tree_search
 from logit_loom.transforms import AllowOnly
 from tests.support.faults import Hooked
-from tests.support.scripted import log_softmax
+from tests.support.scripted import log_softmax, say
 from tests.support.tiny import AB, END
 
 PLAN = Sampling(logit_bias={END: -math.inf}, seed=1)
@@ -134,3 +141,28 @@ def test_guidance_equals_the_formula_in_one_decode_a_step(loom, scale):
         session.replace("hello")
         assert guide(session, "no", scale, max_tokens=6).tokens == expected
     assert [len(rows) for rows in itertools.islice(backend.decodes, 2, None)] == [2] * 6
+
+
+def test_healing_past_the_context_and_after_a_typo(session):
+    session.replace("x" * 127)
+    out = heal(session, max_tokens=6, keep=(4, 8), sampling=PLAN)
+    assert session.tokens[-6:] == out.tokens
+    expected = session.fork().resume(max_tokens=3).tokens
+    with pytest.raises(InvalidInput, match="max_token"):
+        heal(session, max_token=3)
+    assert session.resume(max_tokens=3).tokens == expected
+
+
+def test_a_stop_or_a_limit_at_a_banned_phrase_keeps_what_came_before(session):
+    options = {"transforms": [say(b"xyz!")], "max_tokens": 4}
+    out = ban_phrases(session, "yz", observers=[lambda event: event.piece == b"z"], **options)
+    assert (out.text, out.finish) == ("x", "cancelled")
+    with pytest.raises(InvalidInput, match="0 backtracks") as caught:
+        ban_phrases(session, "yz", max_backtracks=0, **options)
+    assert caught.value.partial.text == "x"
+
+
+def test_a_cancelled_search_names_no_winner(session):
+    cancel = CancellationToken()
+    with pytest.raises(Cancelled):
+        best_of(session, 8, max_tokens=8, cancel=cancel, observers=[lambda _: cancel.cancel()])

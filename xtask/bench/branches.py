@@ -13,7 +13,7 @@ from .bare import Bare
 from .harness import Report, Settings, speed
 from .text import PLAIN, PROMPT, ours, peer, theirs
 
-PAIRS = 11
+PAIRS = 21
 BRANCHES = 16
 TOKENS = 16
 CONTEXT = 256

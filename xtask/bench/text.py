@@ -19,7 +19,7 @@ from .harness import MIN_PAIRS, Report, Settings, resident_bytes, speed
 from .instant import Instant
 
 PROMPT = "The long history of the city of Rome begins, according to the legend, with"
-PAIRS = 61
+PAIRS = 101
 TOKENS = 32
 CONTEXT = 512
 

@@ -44,5 +44,5 @@ def replay(
             write(f"the same {result.matched} tokens\n")
     if not result:
         if not result.promised:
-            note("this receipt did not promise a replay; exact mode (--exact) always does")
+            note("this receipt did not promise a replay; one from `loom run --exact` does")
         raise typer.Exit(1)

@@ -140,7 +140,8 @@ class Context(Protocol):
     def decode(self, rows: Sequence[Row]) -> Logits:
         """Append the rows, each at its branch's next position.
 
-        Returns a new array with one line of logits for each row that wants them, in order.
+        Returns one line of logits for each row that wants them, in order. The array may be
+        read-only, and the backend never changes it afterwards.
         """
 
     def truncate(self, branch: int, length: int) -> bool:
@@ -191,7 +192,13 @@ class Draw(NamedTuple):
 
     token: int
     candidates: NDArray[np.int32]
-    probabilities: NDArray[np.floating]
+    weights: NDArray[np.floating]
+    """In proportion to the candidates' probabilities."""
+
+    @property
+    def probabilities(self) -> NDArray[np.floating]:
+        shares: NDArray[np.floating] = self.weights / self.weights.sum()
+        return shares
 
 
 class SamplerChain(Protocol):

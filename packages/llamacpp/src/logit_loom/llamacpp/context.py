@@ -1,6 +1,7 @@
 """A llama.cpp context. Every argument is checked here, since the engine aborts on a bad one."""
 
 import ctypes
+import math
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -33,9 +34,8 @@ def new_context(model: Handle, info: ModelInfo, allocation: Allocation, **settin
             "this model was trained for"
         )
     params = api.llama_context_default_params()
-    params.n_ctx = (
-        max(allocation.context, -(-allocation.batch // allocation.branches)) * allocation.branches
-    )
+    cells = max(allocation.context, -(-allocation.batch // allocation.branches))
+    params.n_ctx = cells * allocation.branches
     params.n_seq_max = allocation.branches
     params.n_batch = params.n_ubatch = max(allocation.batch, allocation.branches)
     params.n_threads = params.n_threads_batch = info.placement.threads
@@ -47,6 +47,7 @@ def new_context(model: Handle, info: ModelInfo, allocation: Allocation, **settin
         # A shared cache sums in the order of its cells, whoever had them last. And attention over
         # F16 picks among three kernels by the shape of the batch, while over Q8_0 it has one.
         params.kv_unified = False
+        params.n_ctx = (cells + -cells % 256) * allocation.branches  # As the engine would pad it.
         params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED
         params.type_k = params.type_v = api.GGML_TYPE_Q8_0
     for name, value in settings.items():
@@ -91,12 +92,11 @@ class Batch:
             raise BackendError(f"llama.cpp failed to decode, status {status}: {recent_errors()}")
 
 
-def read_floats(pointer: Any, count: int) -> Logits:
-    """A copy of the engine's output, which it overwrites in its next call."""
+def read_floats(pointer: Any, *shape: int) -> Logits:
+    """A read-only copy of the engine's output, which it overwrites in its next call."""
     if not pointer:
         raise BackendError(f"llama.cpp gave no output: {recent_errors()}")
-    floats = (ctypes.c_float * count).from_address(ctypes.addressof(pointer.contents))
-    return np.frombuffer(memoryview(floats), np.float32).copy()
+    return np.ndarray(shape, np.float32, ctypes.string_at(pointer, 4 * math.prod(shape)))
 
 
 class LlamaContext:
@@ -142,7 +142,7 @@ class LlamaContext:
             size = self._vocabulary_size
             if not wanted:
                 return np.empty((0, size), np.float32)
-            return read_floats(api.llama_get_logits(context), wanted * size).reshape(wanted, size)
+            return read_floats(api.llama_get_logits(context), wanted, size)
 
     def _check(self, rows: Sequence[Row], lengths: dict[int, int]) -> int:
         """Check the rows, add them to ``lengths``, and count those that want logits."""
@@ -161,6 +161,8 @@ class LlamaContext:
                 raise InvalidInput(f"branch {branch} is full at {length} tokens")
             lengths[branch] = length + 1
             wanted += bool(wants_logits)
+        if wanted * self._vocabulary_size >= 2**29:
+            raise InvalidInput(f"the logits of {wanted} rows are over the limit of 2 GiB at once")
         return wanted
 
     def truncate(self, branch: int, length: int) -> bool:

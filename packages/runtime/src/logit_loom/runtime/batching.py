@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from logit_loom.core import LoomError
 
@@ -11,6 +12,8 @@ from .request import Limits, Request
 from .run import Run
 from .slot import Slot
 from .step import advance
+
+_POLLED = 1024
 
 
 def seat(decoder: Decoder, idle: list[Slot], busy: Iterable[Slot], tokens: Sequence[int]) -> Slot:
@@ -64,9 +67,9 @@ class Batcher:
     def _admit(self) -> list[tuple[Job, Run]]:
         """Start waiting jobs. Gives those that ended without ever having a slot."""
         decoder, ended = self._decoder, []
-        # Only the head of the line is polled, so that a long line costs a step nothing.
-        while self.waiting and _is_cancelled(self.waiting[0]):
-            job = self.waiting.popleft()
+        # Only the front of the line is polled, so that a long line costs a step nothing.
+        for job in [job for job in islice(self.waiting, _POLLED) if _is_cancelled(job)]:
+            self.waiting.remove(job)
             ended.append((job, self._unseated(job)))
             ended[-1][1].end("cancelled")
         # One prompt at a time is decoded, so that the next can share what it has in common.

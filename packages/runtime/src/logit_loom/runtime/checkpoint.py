@@ -29,7 +29,7 @@ from .run import Progress, Run
 from .slot import Slot
 from .state import dump_progress, load_progress
 
-_KEY = "logit-loom"
+_KEY, _CHECK = "logit-loom", "logit-loom.text-digest"
 _DTYPES = {"tokens": "<i4", "logits": "<f4", "engine": "u1", "progress": "u1"}
 
 
@@ -38,6 +38,7 @@ class Header(Document, frozen=True, kw_only=True):
 
     identity: Identity
     devices: tuple[str, ...]
+    threads: int = 0
     allocation: Allocation
     stream: int = 0
     lineage: tuple[Origin, ...] = ()
@@ -84,8 +85,9 @@ class Checkpoint:
         """Write it beside ``path`` and rename, so that no failure can damage an older file."""
         from safetensors.numpy import save
 
+        text = self._header.to_json()
         with atomic_write(path) as temporary:
-            temporary.write_bytes(save(self._tensors, {_KEY: self._header.to_json()}))
+            temporary.write_bytes(save(self._tensors, {_KEY: text, _CHECK: _text_digest(text)}))
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
@@ -97,6 +99,8 @@ class Checkpoint:
                 if _KEY not in (metadata := stored.metadata() or {}):
                     raise InvalidInput(f"{file} is a safetensors file, but not a checkpoint")
                 header = Header.from_json(metadata[_KEY])
+                if metadata.get(_CHECK) != _text_digest(metadata[_KEY]):
+                    raise Incompatible(f"{file} is damaged: its header does not match its digest")
                 tensors = {name: stored.get_tensor(name) for name in _DTYPES}
         except (SafetensorError, TypeError, AttributeError) as error:
             raise InvalidInput(
@@ -109,6 +113,11 @@ class Checkpoint:
                     f"{path} is damaged: its {name} tensor does not match its digest"
                 )
         return cls(header, tensors)
+
+
+def _text_digest(text: str) -> str:
+    """Covers the header's very bytes. Its own digest is blind to a change of spelling."""
+    return digest("logit-loom/checkpoint-header/1", text.encode())
 
 
 def _digest(tensor: np.ndarray) -> str:
@@ -145,6 +154,7 @@ def take_checkpoint(
     header = Header(
         identity=decoder.info.identity,
         devices=decoder.info.placement.devices,
+        threads=decoder.info.placement.threads,
         allocation=decoder.allocation,
         stream=stream,
         lineage=lineage,
@@ -166,8 +176,6 @@ def unpack(
         metrics: Any = len(header.metrics) == 2 or next(iter(header.metrics), False)
         request = rebuild(model, header.request, {"logprobs": header.logprobs, "metrics": metrics})
         progress = load_progress(tensors["progress"].tobytes())
-    if request:
-        request.require_room(decoder.allocation.context)
     return request, progress
 
 
@@ -178,7 +186,11 @@ def load_cache(checkpoint: Checkpoint, decoder: Decoder, slot: Slot) -> None:
     # the history again, which in exact mode gives the same bits.
     if not ours.exact or ours.branches == header.allocation.branches:
         decoder.load(slot, tensors["engine"].tobytes())
-    if ours.batch == header.allocation.batch and not decoder.info.topology.sliding_window:
+    alike = (ours.batch, decoder.info.placement.threads) == (
+        header.allocation.batch,
+        header.threads,
+    )
+    if alike and not decoder.info.topology.sliding_window:
         slot.plain = header.plain
 
 
@@ -203,6 +215,11 @@ def _require_fit(checkpoint: Checkpoint, decoder: Decoder) -> None:
     if len(tokens) > ours.context:
         raise Incompatible(
             f"the checkpoint has {len(tokens)} tokens and this context holds {ours.context}"
+        )
+    if header.request and header.request.keep and header.allocation.context != ours.context:
+        raise Incompatible(
+            f"the checkpoint's request drops tokens when a context of {header.allocation.context} "
+            f"is full, and this one holds {ours.context}; use a session of the same size"
         )
     if checkpoint._tensors["logits"].size != info.vocabulary_size:
         raise Incompatible("the checkpoint's logits are not of this vocabulary's size")

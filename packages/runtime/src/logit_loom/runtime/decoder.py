@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ParamSpec, TypeVar
 
+import numpy as np
+
 from logit_loom.core import (
     Allocation,
     BackendError,
@@ -85,19 +87,21 @@ class Decoder:
         That is one decode call, unless there are more slots than the batch has rows.
         """
         rows = []
-        for slot, token in zip(slots, tokens, strict=True):
+        for line, slot in enumerate(slots):
             if slot.ragged:
                 self._trim(slot)
             if slot.cached < len(slot):  # The cache was lost, though the logits are known.
                 slot.logits = None
                 self.catch_up(slot)
-            rows.append(Row(token, slot.index, len(slot), True))
-        lines: list[Logits] = []
-        for start in range(0, len(rows), batch := self.allocation.batch):
-            lines.extend(self._decode(slots[start : start + batch], rows[start : start + batch]))
-        for slot, token, line in zip(slots, tokens, lines, strict=True):
-            slot.extend((token,))
-            slot.cached, slot.ragged, slot.logits = len(slot), False, line
+            rows.append(Row(tokens[line], slot.index, slot.cached, True))
+        batch = self.allocation.batch
+        if len(rows) <= batch:
+            logits = self._decode(slots, rows)
+        else:
+            starts = range(0, len(rows), batch)
+            logits = np.concatenate([self._decode(slots, rows[n : n + batch]) for n in starts])
+        for line, slot in enumerate(slots):
+            slot.take(tokens[line], logits[line])
 
     def copy(self, source: Slot, target: Slot) -> None:
         """Make ``target`` a twin of ``source``."""
@@ -110,7 +114,7 @@ class Decoder:
 
     def drop(self, slot: Slot) -> None:
         """Give a slot's share of the cache back."""
-        slot.cached, slot.ragged = 0, True
+        slot.cached, slot.ragged, slot.logits = 0, True, None
         self._trim(slot)
 
     def save(self, slot: Slot, cancel: CancellationToken | None) -> bytes | None:

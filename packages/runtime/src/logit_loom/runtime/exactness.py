@@ -11,8 +11,8 @@ from logit_loom.core import Allocation, Context, Row, TextModel, Unsupported
 from logit_loom.core.files import Memo
 
 # An engine picks its matrix kernel by the number of rows, and the kernels round differently. In
-# llama.cpp, K-quants change theirs at four rows, and F16 and F32 at two.
-BATCHES = (256, 3, 1)
+# llama.cpp, most K-quants change theirs at eight rows, Q4_K at four, and F16 and F32 at two.
+BATCHES = (256, 7, 3, 1)
 
 _LENGTH = 530  # Past 512, where attention starts to split its work among threads.
 _TAIL = 4

@@ -16,7 +16,7 @@ from logit_loom.transforms.position import Randomness
 from logit_loom.transforms.samplers import FunctionSampler
 from logit_loom.transforms.stages import as_stage
 
-from .request import Options, Request, SamplerOption, read_options
+from .request import NativeSampler, Options, Request, SamplerOption, read_options
 
 
 def _absent(step: object) -> NoReturn:
@@ -61,6 +61,10 @@ def supply(
     """Put the caller's functions in their places: by id, and those with none in order."""
     stages = _match("transform", request.transforms, list(as_stages(transforms)))
     request = replace(request, transforms=stages)
+    if isinstance(sampler, str):
+        built_in = "native" if isinstance(request.sampler, NativeSampler) else "loom"
+        if sampler != built_in:
+            raise Incompatible(f"this request did not use the sampler {sampler!r}")
     given = [] if sampler is None or isinstance(sampler, str) else [as_stage(sampler)]
     own = (request.sampler.stage,) if isinstance(request.sampler, FunctionSampler) else ()
     for stage in _match("sampler", own, given):

@@ -59,6 +59,7 @@ def best_of(
         with ExitStack() as stack:
             forks = [stack.enter_context(branch.fork(stream=substream(branch, k))) for k in numbers]
             outs += generate_many(branch._pool, forks, shared)
+        _poll(options.get("cancel"))
     scored = (
         Candidate(_rate("score", score, out), out.tokens, out.text, out.finish == "end", out)
         for out in outs
@@ -81,9 +82,9 @@ def beam_search(
     """
     width = checks.integer("width", width, 1, MAX_BRANCHES)
     penalty = checks.number("length_penalty", length_penalty, -10, 10)
+    _free(branch, width)
     start, ends = len(branch.tokens), branch._pool.decoder.info.end_tokens
     steps = min(checks.integer("max_tokens", max_tokens, 1, 2**63), branch.context - start)
-    _free(branch, width)
     found: list[Candidate] = []
 
     def note(beam: Branch, total: float, ended: bool) -> None:
@@ -91,8 +92,8 @@ def beam_search(
         score = total / max(len(tokens) + ended, 1) ** penalty
         found.append(Candidate(score, tokens, _text(branch, tokens), ended))
 
-    with ExitStack() as stack:
-        beams = {stack.enter_context(branch.fork()): 0.0}
+    beams = {branch.fork(): 0.0}
+    try:
         for _ in range(steps):
             _poll(cancel)
             moves = []
@@ -107,13 +108,16 @@ def beam_search(
                 loser.close()
             beams = {}
             for total, beam, _ in moves:
-                beams[stack.enter_context(beam.fork()) if beam in beams else beam] = total
+                beams[beam.fork() if beam in beams else beam] = total
             forced = Each([AllowOnly([token])] for _, _, token in moves)
             generate_many(branch._pool, list(beams), {"max_tokens": 1, "transforms": forced})
             if not beams:
                 break
         for beam, total in beams.items():
             note(beam, total, False)
+    finally:
+        for beam in beams:
+            beam.close()
     return sorted(found, key=lambda candidate: -candidate.score)
 
 
@@ -192,7 +196,7 @@ def _seeded(options: Options) -> dict[str, Any]:
 
 
 def _free(branch: Branch, needed: int) -> int:
-    pool = branch._pool
+    pool = checks.instance("branch", branch, Branch)._pool
     if (free := pool.decoder.allocation.branches - len(pool.slots)) < needed:
         raise InvalidInput(
             f"this search needs {needed} free branches and the session has {free}; "

@@ -45,10 +45,22 @@ class Slot:
             return
         end = self._length + len(tokens)
         if end > self._buffer.size:
-            self._buffer = np.concatenate([self.history, np.empty(end + 64, np.int32)])
+            self._grow(end)
         self._buffer[self._length : end] = tokens
         self.logits = None
         self._length = end
+
+    def take(self, token: int, logits: Logits) -> None:
+        """Record one token that the backend has just decoded."""
+        if self._length == self._buffer.size:
+            self._grow(self._length)
+        self._buffer[self._length] = token
+        self.logits = None
+        self._length += 1
+        self.cached, self.ragged, self.logits = self._length, False, logits
+
+    def _grow(self, spare: int) -> None:
+        self._buffer = np.concatenate([self.history, np.empty(spare + 64, np.int32)])
 
     def truncate(self, length: int) -> None:
         if length < self._length:

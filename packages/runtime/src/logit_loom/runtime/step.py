@@ -84,9 +84,8 @@ def _propose(decoder: Decoder, run: Run) -> Proposal | None:
         return None
 
     logits, progress = raw, run.progress
-    position = Position(
-        slot.history, len(request.prompt), request.randomness, len(progress.dropped)
-    )
+    dropped = (len(progress.dropped), request.keep[0]) if request.keep else ()
+    position = Position(slot.history, len(request.prompt), request.randomness, *dropped)
     stages = progress.stages
     if request.transforms:
         logits = raw.copy()

@@ -14,7 +14,7 @@ from logit_loom.transforms.biases import MaskAt
 from logit_loom.transforms.pipeline import Transform, as_stages
 from logit_loom.transforms.ranking import log_normaliser
 from logit_loom.transforms.samplers import AllMasked
-from logit_loom.transforms.stops import Stop, Stops
+from logit_loom.transforms.stops import Held, Stop, Stops
 
 from .branch import Branch
 from .generation import Generation
@@ -35,13 +35,15 @@ def ban_phrases(
     """
     if options.get("sampler") == "native":
         raise Unsupported("the native sampler cannot be rewound; use the default sampler")
+    _require_no_keep(branch, options, "banning phrases")
     limit = checks.integer("max_backtracks", max_backtracks, 0, 2**20)
     banned, stop = Stops(phrases).sequences, options.get("stop")
     options["stop"] = banned + Stops(() if stop is None else stop).sequences
     options["transforms"] = [MaskAt(), *_stages(options)]
     bans: dict[int, Ban] = {}
     stream, cornered = branch.stream(**options), False
-    for attempt in range(limit + 1):
+    attempt = 0
+    while True:
         events, limits = stream._run.events, stream._run.limits
         try:
             out = drain(stream)
@@ -57,19 +59,25 @@ def ban_phrases(
             else:
                 index, bans, cornered = len(events), _before(len(events), bans), True
         branch.rewind(len(events) - index)
-        if attempt == limit:
-            break
         if token := [event.token for event in events[index : index + 1] if event.token is not None]:
             earlier = bans[index].tokens if index in bans else ()
             bans = {**_before(index, bans), index: Ban([*earlier, *token])}
         with branch._claim() as claim:
             request, progress = branch._pending()
             stages = Stage(MaskAt(FrozenDict(bans))), *request.transforms[1:]
+            progress = progress._replace(held=Held(progress.held.data))  # Nobody has seen it yet.
             run = branch._run(replace(request, transforms=stages), limits, progress)
             run.on_stream(substream(branch, attempt))
             run.events = events[:index]
+            run.halted = any(record.stopped for record in stream.result.receipt.observers)
+            if attempt == limit:
+                run.fail(
+                    InvalidInput(
+                        f"a phrase still came after {limit} backtracks; raise max_backtracks"
+                    )
+                )
             stream = branch._start(run, claim)
-    raise InvalidInput(f"a banned phrase still came after {limit} backtracks; raise max_backtracks")
+        attempt += 1
 
 
 def _before(index: int, bans: dict[int, Ban]) -> dict[int, Ban]:
@@ -82,7 +90,7 @@ def heal(branch: Branch, **options: Unpack[Options]) -> Generation:
 
     A prompt that ends in ``http:`` can then go on with ``://``. The output includes those bytes.
     """
-    if len(history := branch.tokens) < 2:
+    if len(history := checks.instance("branch", branch, Branch).tokens) < 2:
         raise InvalidInput("healing needs a history of at least two tokens")
     tokenizer = branch._pool.tokenizer
     piece, last = tokenizer.vocabulary.piece, history[-1]
@@ -91,13 +99,14 @@ def heal(branch: Branch, **options: Unpack[Options]) -> Generation:
     longer = {token for token in every if piece(token).startswith(piece(last))} - controls
     mask = MaskAt(allowed=FrozenDict({0: AllowOnly([last, *longer])}))
     options["transforms"] = [mask, *_stages(options)]
+    before, stream = branch._last, None
     branch.rewind(1)
     try:
-        return branch.generate(**options)
+        return drain(stream := branch.stream(**options))
     finally:
-        if len(branch._slot) < len(history):  # Nothing took its place, so the token comes back.
-            branch._slot.extend([last])
-            branch._last = None
+        if not (stream and stream._run.events):  # Nothing took its place, so the token comes back.
+            branch._slot.replace(history)
+            branch._last = before
 
 
 def guide(branch: Branch, negative: Prompt, scale: float, **options: Unpack[Options]) -> Generation:
@@ -107,8 +116,7 @@ def guide(branch: Branch, negative: Prompt, scale: float, **options: Unpack[Opti
     the same generated tokens. Scale 1 is no guidance. It cannot be resumed.
     """
     scale = checks.number("scale", scale, -1e3, 1e3)
-    if options.get("keep") is not None:
-        raise Unsupported("guidance cannot go on past the context; leave out keep=")
+    _require_no_keep(branch, options, "guidance")
     with branch.fork() as other:
         other.replace(negative, cancel=options.get("cancel"))
 
@@ -127,6 +135,12 @@ def guide(branch: Branch, negative: Prompt, scale: float, **options: Unpack[Opti
             return drain(stream)
         finally:
             branch._last = None
+
+
+def _require_no_keep(branch: Branch, options: Options, what: str) -> None:
+    checks.instance("branch", branch, Branch)
+    if options.get("keep") is not None:
+        raise Unsupported(f"{what} cannot go on past the context; leave out keep=")
 
 
 def _stages(options: Options) -> Iterable[Transform]:

@@ -5,6 +5,8 @@ The edge cases are llama.cpp's, against which the tests hold them.
 """
 
 import math
+from bisect import bisect_left
+from itertools import accumulate
 
 import numpy as np
 
@@ -20,8 +22,8 @@ def top_p(logits: Logits, p: float) -> Indices:
     highest = peak(logits)
     if logits.size <= _FEW:  # As after top-k. One running total serves for the whole as well.
         ranked = best(logits, _FEW)
-        total = np.add.accumulate(weights(logits[ranked], highest))
-        return ranked[: total.searchsorted(p * total.item(-1)) + 1]
+        running = list(accumulate(weights(logits[ranked], highest).tolist()))
+        return ranked[: bisect_left(running, p * running[-1]) + 1]
     shares = weights(logits, highest)
     wanted = p * float(np.add.reduce(shares))
     count = _FEW  # The nucleus is usually small, so avoid sorting the vocabulary.

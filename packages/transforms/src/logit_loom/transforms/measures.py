@@ -52,9 +52,10 @@ def of_model(logits: Logits, token: int, before: float, count: int) -> Measures:
 
 
 def of_draw(draw: Draw, before: float, count: int) -> Measures:
+    probabilities = draw.probabilities
     with np.errstate(divide="ignore"):
-        surprisal = abs(float(np.log(draw.probabilities[draw.candidates == draw.token][0])))
-    return _measures(draw.probabilities, surprisal, before, count)
+        surprisal = abs(float(np.log(probabilities[draw.candidates == draw.token][0])))
+    return _measures(probabilities, surprisal, before, count)
 
 
 def _measures(probabilities: np.ndarray, surprisal: float, before: float, count: int) -> Measures:

@@ -55,6 +55,7 @@ class Position(NamedTuple):
     randomness: Randomness
     dropped: int = 0
     """Tokens that have left the history to make room. They still count towards the position."""
+    dropped_at: int = 0
 
     @property
     def length(self) -> int:

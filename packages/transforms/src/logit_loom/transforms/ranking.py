@@ -50,8 +50,8 @@ def weights(logits: Logits, highest: float, temperature: float = 1.0) -> Logits:
     return shifted
 
 
-def softmax(logits: Logits, temperature: float = 1.0) -> Logits:
-    result = weights(logits, peak(logits), temperature)
+def softmax(logits: Logits) -> Logits:
+    result = weights(logits, peak(logits))
     result /= np.add.reduce(result)
     return result
 

@@ -16,7 +16,7 @@ from .biases import as_arrays
 from .candidates import all_ids, locate
 from .pipeline import as_logits
 from .position import Position, Randomness
-from .ranking import Indices, TokenIds, best, peak, softmax
+from .ranking import Indices, TokenIds, best, peak, weights
 from .stages import NEW, Stage, StageState, call, failure
 from .step import Step
 
@@ -51,9 +51,10 @@ class PlanSampler:
         self._ids = all_ids(vocabulary_size)
         self._biased, self._biases = as_arrays(plan.logit_bias)
         locate(self._biased, self._ids)
+        self._first_k = 0 if plan.top_n_sigma else plan.top_k
         every: list[tuple[Callable[[Logits, Any], Indices], float, float]] = [
             (filters.top_n_sigma, plan.top_n_sigma, 0),
-            (best, plan.top_k, 0),
+            (best, plan.top_k, self._first_k),
             (filters.typical_p, plan.typical_p, 1),
             (filters.top_p, plan.top_p, 1),
             (filters.min_p, plan.min_p, 0),
@@ -66,15 +67,14 @@ class PlanSampler:
         ids, logits = self._filter(self._penalise(logits, position.history), position)
         if plan.temperature == 0:
             return certain(int(ids[logits.argmax()])), state
-        probabilities = softmax(logits, plan.temperature)
+        shares = weights(logits, peak(logits), plan.temperature)
         if plan.mirostat:
-            kept = mirostat.truncate(probabilities, plan.mirostat, state, self._ids.size)
-            ids, probabilities = ids[kept], probabilities[kept]
-            probabilities /= probabilities.sum()
-        index = _invert(probabilities, position.uniform("token"))
+            kept = mirostat.truncate(shares / shares.sum(), plan.mirostat, state, self._ids.size)
+            ids, shares = ids[kept], shares[kept]
+        index = _invert(shares, position.uniform("token"))
         if plan.mirostat:
-            state = mirostat.update(plan.mirostat, state, float(probabilities[index]))
-        return Draw(int(ids[index]), ids, probabilities), state
+            state = mirostat.update(plan.mirostat, state, float(shares[index] / shares.sum()))
+        return Draw(ids.item(index), ids, shares), state
 
     def _penalise(self, logits: Logits, history: TokenIds) -> Logits:
         plan = self._plan
@@ -89,8 +89,11 @@ class PlanSampler:
         return logits
 
     def _filter(self, logits: Logits, position: Position) -> tuple[TokenIds, Logits]:
+        ids, k = self._ids, self._first_k
+        if k:  # Before the check, which then has k logits to look at and not all.
+            kept = best(logits, k)
+            ids, logits = ids[kept], logits[kept]
         require_candidate(logits)
-        ids = self._ids
         for keep, value in self._filters:
             kept = keep(logits, value)
             ids, logits = ids[kept], logits[kept]
@@ -140,10 +143,10 @@ def sample(
     past = np.array(checks.token_ids("history", history, line.size), np.int32)
     sampler = PlanSampler(checks.instance("sampling", sampling, Sampling), line.size, piece)
     position = Position(past, past.size, Randomness(sampling.seed))
-    (token, ids, probabilities), _ = sampler.draw(line, position, sampler.initial)
+    (token, ids, shares), _ = sampler.draw(line, position, sampler.initial)
     order = ids.argsort()
-    order = order[probabilities[order] > 0]
-    return Draw(token, ids[order], probabilities[order])
+    order = order[shares[order] > 0]
+    return Draw(token, ids[order], shares[order])
 
 
 def certain(token: int) -> Draw:

@@ -83,7 +83,9 @@ def call(stage: Stage, role: str, calls: int, argument: object) -> object:
         raise failure(stage, role, f"has used all its {stage.max_calls} calls; raise max_calls")
     try:
         return stage.function(argument)
-    except Exception as error:
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
         raise failure(stage, role, f"raised {type(error).__name__}: {error}") from error
 
 

@@ -42,7 +42,9 @@ class Step:
 
     @property
     def prompt_length(self) -> int:
-        return self._position.prompt_length
+        """How many tokens of ``history`` are prompt."""
+        _, length, _, dropped, dropped_at = self._position
+        return max(length - dropped, min(length, dropped_at))
 
     @property
     def index(self) -> int:
