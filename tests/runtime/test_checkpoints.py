@@ -242,3 +242,13 @@ def test_other_threads_withdraw_the_promise_of_a_replay(tiny, tiny_path):
         first.replace("hello")
         (second := other.session()).restore(first.checkpoint())
         assert not second.generate(max_tokens=1).receipt.replayable
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("length", [250, 600])
+def test_a_long_history_that_never_forked_goes_on_with_the_same_bits(zoo, kind, length):
+    with zoo(kind).session(context=700) as first, zoo(kind).session(context=900) as second:
+        first.replace([n % 250 for n in range(length)])
+        second.restore(first.checkpoint())
+        one, two = (s.generate(max_tokens=30, sampling=PLAN, logprobs=0) for s in (first, second))
+    assert (two.logprobs, two.receipt.replayable) == (one.logprobs, True)

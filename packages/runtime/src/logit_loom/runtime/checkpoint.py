@@ -186,11 +186,8 @@ def load_cache(checkpoint: Checkpoint, decoder: Decoder, slot: Slot) -> None:
     # the history again, which in exact mode gives the same bits.
     if not ours.exact or ours.branches == header.allocation.branches:
         decoder.load(slot, tensors["engine"].tobytes())
-    alike = (ours.batch, decoder.info.placement.threads) == (
-        header.allocation.batch,
-        header.threads,
-    )
-    if alike and not decoder.info.topology.sliding_window:
+    threads = decoder.info.placement.threads
+    if (ours.batch, threads) == (header.allocation.batch, header.threads):
         slot.plain = header.plain
 
 
