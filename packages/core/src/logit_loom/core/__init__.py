@@ -1,6 +1,8 @@
 """Plans, receipts, digests, errors, cancellation and the text backend protocol."""
 
 from .backend import (
+    AdaptableContext,
+    Adapters,
     Allocation,
     Context,
     Draw,
@@ -12,12 +14,14 @@ from .backend import (
     Placement,
     Row,
     SamplerChain,
+    Tap,
+    TappableContext,
     TextModel,
-    Topology,
     Vocabulary,
 )
 from .cancellation import CancellationToken
 from .digests import digest
+from .edits import Add, Apply, Lora, ProjectOut, Replace, Scale
 from .errors import (
     BackendError,
     Busy,
@@ -37,9 +41,16 @@ from .gguf import GgufHeader
 from .prompts import Text
 from .receipts import Receipt, StageRecord
 from .sampling import Dry, Mirostat, Sampling, Xtc
+from .sites import Site, Topology, group_sites
+from .statistics import Statistics
+from .vectors import ControlVector, SteeringVector
 
 __all__ = [
+    "AdaptableContext",
+    "Adapters",
+    "Add",
     "Allocation",
+    "Apply",
     "BackendError",
     "Busy",
     "CallbackError",
@@ -47,6 +58,7 @@ __all__ = [
     "Cancelled",
     "Closed",
     "Context",
+    "ControlVector",
     "DownloadError",
     "Draw",
     "Dry",
@@ -57,17 +69,26 @@ __all__ = [
     "InvalidInput",
     "LoomError",
     "LoomWarning",
+    "Lora",
     "Marker",
     "Mirostat",
     "ModelInfo",
     "NativeSampling",
     "Placement",
     "Poisoned",
+    "ProjectOut",
     "Receipt",
+    "Replace",
     "Row",
     "SamplerChain",
     "Sampling",
+    "Scale",
+    "Site",
     "StageRecord",
+    "Statistics",
+    "SteeringVector",
+    "Tap",
+    "TappableContext",
     "Text",
     "TextModel",
     "Topology",
@@ -76,4 +97,5 @@ __all__ = [
     "Xtc",
     "digest",
     "file_digest",
+    "group_sites",
 ]

@@ -1,6 +1,6 @@
 """The text backend protocol: the primitives on which the runtime builds everything else."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from .cancellation import CancellationToken
 from .checks import instance, integer
 from .documents import Record
+from .edits import Hidden, Lora
 from .sampling import Sampling
+from .sites import Site, Topology
 
 Logits: TypeAlias = NDArray[np.float32]
 Pooling: TypeAlias = Literal["mean", "cls", "last"]
@@ -37,18 +39,6 @@ class Placement(Record, frozen=True):
     devices: tuple[str, ...]
     threads: int
     gpu_blocks: int = 0
-
-
-class Topology(Record, frozen=True):
-    """The shape of a model."""
-
-    architecture: str
-    blocks: int
-    width: int
-    heads: int
-    kv_heads: int
-    sliding_window: int = 0
-    """How far back its windowed blocks attend, or 0 if it has none."""
 
 
 class ModelInfo(Record, frozen=True):
@@ -81,12 +71,15 @@ class Allocation(Record, frozen=True):
     """The most rows in one decode call."""
     exact: bool = False
     """Asks for the settings under which logits depend least on how the work is cut up."""
+    attention: bool = False
+    """Asks for attention weights, which an engine may otherwise never hold."""
 
     def __post_init__(self) -> None:
         self._check("context", integer, 1, MAX_CONTEXT)
         self._check("branches", integer, 1, MAX_BRANCHES)
         self._check("batch", integer, 1, MAX_BATCH)
         self._check("exact", instance, bool)
+        self._check("attention", instance, bool)
 
 
 class Row(NamedTuple):
@@ -175,6 +168,46 @@ class TextModel(Protocol):
     def open(self, allocation: Allocation) -> Context: ...
 
     def close(self) -> None: ...
+
+
+class Tap(NamedTuple):
+    """A way into the sites of one decode."""
+
+    sites: Mapping[Site, Collection[int]]
+    """The sites to stop at, each with the rows, by their index, that must be shown there.
+
+    Every row that can affect a logit or the cache is shown regardless.
+    """
+    visit: Callable[[Site, Sequence[int], Hidden], Hidden | None]
+    """Gets the ascending indices of some rows and their values, in an array that it may keep.
+
+    What it returns, unless None, takes their place. It may get the same row more than once, and
+    the last time counts. Attention weights are by position, and zero where a row does not attend.
+    """
+
+
+class TappableContext(Context, Protocol):
+    """Optional: the context of a model whose topology lists sites."""
+
+    def decode_tapped(self, rows: Sequence[Row], tap: Tap) -> Logits:
+        """As ``decode``, with each branch's rows side by side.
+
+        A tap that only reads changes no bit of the result. If ``visit`` raises, so does this,
+        and the branches are as after a BackendError.
+        """
+
+
+@runtime_checkable
+class Adapters(Protocol):
+    """Optional: a model that takes LoRA adapters. Its contexts are ``AdaptableContext``."""
+
+    def check_adapters(self, adapters: Sequence[Lora]) -> None:
+        """Refuse, with the cause, a stack that does not fit. It may be loaded for later use."""
+
+
+class AdaptableContext(Context, Protocol):
+    def adapt(self, adapters: Sequence[Lora]) -> None:
+        """Decode all later rows with these and no others. An error leaves the state unknown."""
 
 
 @runtime_checkable

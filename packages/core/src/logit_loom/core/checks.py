@@ -87,6 +87,13 @@ def utf8(name: str, value: object) -> bytes:
         ) from None
 
 
+def label(name: str, value: object) -> str:
+    text = instance(name, value, str)
+    if not 1 <= len(utf8(name, text)) <= 1024:
+        raise InvalidInput(f"{name} must be 1 to 1024 bytes, not {show(value)}")
+    return text
+
+
 def one_of(name: str, value: object, known: Collection[str]) -> str:
     if isinstance(value, str) and value in known:
         return value

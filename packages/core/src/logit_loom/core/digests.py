@@ -51,5 +51,7 @@ def to_plain(value: object) -> Any:
         return {str(key): to_plain(item) for key, item in value.items()}
     if isinstance(value, msgspec.Struct):
         fields = ((field, getattr(value, field.name)) for field in _fields(type(value)))
-        return {field.name: to_plain(item) for field, item in fields if item != field.default}
+        plain = {field.name: to_plain(item) for field, item in fields if item != field.default}
+        config = value.__struct_config__
+        return {config.tag_field: config.tag, **plain} if config.tag_field else plain
     return msgspec.to_builtins(value)

@@ -61,8 +61,8 @@ class Stage:
         if name is None:
             name = getattr(function, "__name__", type(function).__name__)
         self.function = function
-        self.id = None if id is None else _label("id", id)
-        self.name = _label("name", name)
+        self.id = None if id is None else checks.label("a stage's id", id)
+        self.name = checks.label("a stage's name", name)
         self.top_k = None if top_k is None else checks.integer("top_k", top_k, 1, checks.MAX_TOKEN)
         self.max_calls = checks.integer("max_calls", max_calls, 1, 2**53 - 1)
 
@@ -96,10 +96,3 @@ def failure(stage: Stage, role: str, what: str) -> CallbackError:
 def record(stage: Stage, calls: int, *, stopped: bool = False) -> StageRecord:
     plan = stage.function.plain if isinstance(stage.function, ReadyMade) else None
     return StageRecord(stage.name, stage.id, calls, stage.max_calls, stage.top_k, stopped, plan)
-
-
-def _label(what: str, value: object) -> str:
-    label = checks.instance(f"a stage's {what}", value, str)
-    if not 1 <= len(checks.utf8(f"a stage's {what}", label)) <= 1024:
-        raise InvalidInput(f"a stage's {what} must be 1 to 1024 bytes, not {checks.show(label)}")
-    return label
