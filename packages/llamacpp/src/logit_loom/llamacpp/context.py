@@ -1,12 +1,10 @@
 """A llama.cpp context. Every argument is checked here, since the engine aborts on a bad one."""
 
 import ctypes
-import math
-import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,93 +13,35 @@ from logit_loom.core import (
     BackendError,
     Busy,
     InvalidInput,
+    Lora,
     ModelInfo,
     Row,
+    Site,
+    Tap,
     Unsupported,
     checks,
 )
 from logit_loom.core.backend import Logits
 
+from .adapters import AdapterStore
+from .batch import Batch, read_floats
 from .engine import Handle, Owner, api, recent_errors, uninterrupted
-
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-
-
-def new_context(model: Handle, info: ModelInfo, allocation: Allocation, **settings: Any) -> Handle:
-    if allocation.context > info.trained_context:
-        raise InvalidInput(
-            f"a context of {allocation.context} tokens is past the {info.trained_context} that "
-            "this model was trained for"
-        )
-    params = api.llama_context_default_params()
-    cells = max(allocation.context, -(-allocation.batch // allocation.branches))
-    params.n_ctx = cells * allocation.branches
-    params.n_seq_max = allocation.branches
-    params.n_batch = params.n_ubatch = max(allocation.batch, allocation.branches)
-    params.n_threads = params.n_threads_batch = info.placement.threads
-    params.offload_kqv = params.op_offload = info.placement.gpu_blocks > 0
-    params.kv_unified = True  # So that a copy of a branch shares its cells.
-    params.swa_full = True  # So that a sliding-window model can go back to any position.
-    params.no_perf = True
-    if allocation.exact:
-        # A shared cache sums in the order of its cells, whoever had them last. And attention over
-        # F16 picks among three kernels by the shape of the batch, while over Q8_0 it has one.
-        params.kv_unified = False
-        params.n_ctx = (cells + -cells % 256) * allocation.branches  # As the engine would pad it.
-        params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        params.type_k = params.type_v = api.GGML_TYPE_Q8_0
-    for name, value in settings.items():
-        setattr(params, name, value)
-    with uninterrupted():
-        if not (pointer := api.llama_init_from_model(model, params)):
-            reason = recent_errors()
-            if allocation.exact and "cache type" in reason:
-                raise Unsupported(
-                    f"exact mode needs a Q8_0 cache, which this model cannot have: {reason}"
-                )
-            raise BackendError(
-                f"llama.cpp could not make a context of {allocation.branches} x "
-                f"{allocation.context} tokens ({reason}); try a smaller one"
-            )
-        return Handle(pointer, _free_context, model)
+from .opening import new_context
+from .tapping import Splitting, Tapper
 
 
-def _free_context(pointer: int) -> None:
-    api.llama_free(pointer)
-    # glibc keeps a freed cache of up to 32 MB in its heap, where small objects soon pin it.
-    if _malloc_trim:
-        _malloc_trim(0)
+class Shared(NamedTuple):
+    """What a context needs of its model."""
 
-
-class Batch:
-    """The engine's input buffer for one context."""
-
-    def __init__(self, context: Handle) -> None:
-        self._handle = Handle(api.llama_batch_ext_init(context), api.llama_batch_ext_free)
-        self._position = (ctypes.c_int32 * 4)()
-
-    def process(self, context: Handle, rows: Sequence[Row]) -> None:
-        batch, position = self._handle, self._position
-        api.llama_batch_ext_clear(batch)
-        for token, branch, position[0], wanted in rows:
-            index = api.llama_batch_ext_add_token(batch, branch, token)
-            api.llama_batch_ext_set_pos(batch, index, position)
-            if wanted:
-                api.llama_batch_ext_set_output_logits(batch, index, True)
-        if status := api.llama_process(context, api.LLAMA_PROCESS_TYPE_DECODE, batch):
-            raise BackendError(f"llama.cpp failed to decode, status {status}: {recent_errors()}")
-
-
-def read_floats(pointer: Any, *shape: int) -> Logits:
-    """A read-only copy of the engine's output, which it overwrites in its next call."""
-    if not pointer:
-        raise BackendError(f"llama.cpp gave no output: {recent_errors()}")
-    return np.ndarray(shape, np.float32, ctypes.string_at(pointer, 4 * math.prod(shape)))
+    model: Handle
+    adapters: AdapterStore
+    cropped: frozenset[Site]
+    """The sites that hold only the rows that want logits."""
 
 
 class LlamaContext:
-    def __init__(self, model: Handle, info: ModelInfo, allocation: Allocation) -> None:
-        handle = new_context(model, info, allocation)
+    def __init__(self, shared: Shared, info: ModelInfo, allocation: Allocation) -> None:
+        handle = new_context(shared.model, info, allocation)
         self._memory = api.llama_get_memory(handle)
         if not self._memory or not api.llama_get_causal_attn(handle):
             raise Unsupported(
@@ -109,10 +49,18 @@ class LlamaContext:
                 "cannot generate or score; an encoder can embed"
             )
         self._owner = Owner("context", handle)
+        self._shared = Owner("context", shared)
         self._batch = Batch(handle)
+        self._info = info
         self._allocation = allocation
         self._vocabulary_size = info.vocabulary_size
         self._window = info.topology.sliding_window
+        self._separate = allocation.exact or allocation.attention
+        hybrid = api.llama_model_is_hybrid(shared.model)
+        recurrent = api.llama_model_is_recurrent(shared.model)
+        self._recurrent = hybrid or recurrent
+        self._splitting = Splitting(self._separate or self._recurrent, self._separate or recurrent)
+        self._tapper: Tapper | None = None
         self._lock = threading.Lock()
         self._lengths: dict[int, int] = {}  # As the last decode left them, to save asking.
 
@@ -137,12 +85,117 @@ class LlamaContext:
         with self._claim():
             context, lengths, self._lengths = self._owner.get(), self._lengths, {}
             wanted = self._check(rows, lengths)
-            self._batch.process(context, rows)
+            if self._tapper:
+                self._tapper.forget()
+                with uninterrupted():
+                    self._batch.process(context, rows)
+            else:
+                self._batch.process(context, rows)
             self._lengths = lengths
-            size = self._vocabulary_size
-            if not wanted:
-                return np.empty((0, size), np.float32)
-            return read_floats(api.llama_get_logits(context), wanted, size)
+            return self._logits(context, wanted)
+
+    def _logits(self, context: Handle, count: int) -> Logits:
+        if not count:
+            return np.empty((0, self._vocabulary_size), np.float32)
+        return read_floats(api.llama_get_logits(context), count, self._vocabulary_size)
+
+    def decode_tapped(self, rows: Sequence[Row], tap: Tap) -> Logits:
+        with self._claim():
+            cropped, lengths, self._lengths = self._shared.get().cropped, self._lengths, {}
+            wanted = self._check(rows, lengths)
+            parts = list(self._splitting.split(rows))
+            extra: set[int] = set()
+            for site, needed in tap.sites.items():
+                self._info.topology.shape(site)
+                if site.kind == "attention_weights" and not self._allocation.attention:
+                    raise Unsupported("attention weights need a session with attention=True")
+                if site in cropped:
+                    extra.update(needed)
+            shown = (
+                [
+                    row._replace(wants_logits=True) if n in extra else row
+                    for n, row in enumerate(rows)
+                ]
+                if extra
+                else rows
+            )
+            self._require_room(more := sum(row.wants_logits for row in shown))
+            tapper = self._tapper or self._reopen()
+            context = self._owner.get()
+
+            def run(rows: Sequence[Row], read: bool) -> list[Logits]:
+                logits = []
+                for part in parts:
+                    members = [rows[index] for index in part]
+                    tapper.process(context, self._batch, members, part, tap)
+                    if read:
+                        logits.append(self._logits(context, sum(r.wants_logits for r in members)))
+                return logits
+
+            if more > wanted and not wanted:
+                run(shown, read=False)
+                logits = [self._logits(context, 0)]
+            else:
+                if more > wanted:
+                    # Computing more rows of the last block could change how the others round.
+                    undo = self._undo(context, rows)
+                    run(shown, read=False)
+                    undo()
+                logits = run(rows, read=True)
+            self._lengths = lengths
+        if len(logits) == 1:
+            return logits[0]
+        order = [index for part in parts for index in part if rows[index].wants_logits]
+        return np.concatenate(logits)[np.argsort(order)]
+
+    def _undo(self, context: Handle, rows: Sequence[Row]) -> Callable[[], None]:
+        """A function that takes these rows back, once they have been decoded."""
+        starts = {row.branch: row.position for row in reversed(rows)}
+        partial = api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        states = {
+            b: _save(context, b, partial) for b, at in starts.items() if self._recurrent and at
+        }
+
+        def undo() -> None:
+            for branch, start in starts.items():
+                if branch in states:
+                    _load(context, branch, states[branch], partial)
+                if not api.llama_memory_seq_rm(self._memory, branch, start or -1, -1):
+                    raise BackendError(f"llama.cpp could not take rows back: {recent_errors()}")
+
+        return undo
+
+    def _reopen(self) -> Tapper:
+        """Move to a native context that has the callback, which cannot be added to one.
+
+        Being asked about every node costs a few percent, so a context starts without it.
+        """
+        tapper, adapter = Tapper(self._info.topology), self._owner.get().adapter
+        with uninterrupted():
+            size = api.llama_state_get_size(self._owner.get())
+            state = (ctypes.c_uint8 * size)()
+            if api.llama_state_get_data(self._owner.get(), state, size) != size:
+                raise BackendError(f"llama.cpp could not save a context: {recent_errors()}")
+            model = self._shared.get().model
+            self._owner.close()  # First, so that there is never need of room for two.
+            try:
+                handle = new_context(
+                    model, self._info, self._allocation, cb_eval=tapper.hook.pointer
+                )
+                if api.llama_state_set_data(handle, state, size) != size:
+                    raise BackendError(recent_errors())
+                self._batch = Batch(handle)
+                if adapter:
+                    self._batch.adapt(handle, *adapter)
+            except BackendError as error:
+                raise RuntimeError(f"the context was lost while it was reopened: {error}") from None
+            self._owner, self._memory = Owner("context", handle), api.llama_get_memory(handle)
+            self._tapper = tapper
+        return tapper
+
+    def adapt(self, adapters: Sequence[Lora]) -> None:
+        with self._using() as context:
+            self._batch.adapt(context, *self._shared.get().adapters.load(adapters))
 
     def _check(self, rows: Sequence[Row], lengths: dict[int, int]) -> int:
         """Check the rows, add them to ``lengths``, and count those that want logits."""
@@ -161,9 +214,12 @@ class LlamaContext:
                 raise InvalidInput(f"branch {branch} is full at {length} tokens")
             lengths[branch] = length + 1
             wanted += bool(wants_logits)
-        if wanted * self._vocabulary_size >= 2**29:
-            raise InvalidInput(f"the logits of {wanted} rows are over the limit of 2 GiB at once")
+        self._require_room(wanted)
         return wanted
+
+    def _require_room(self, outputs: int) -> None:
+        if outputs * self._vocabulary_size >= 2**29:
+            raise InvalidInput(f"the logits of {outputs} rows are over the limit of 2 GiB at once")
 
     def truncate(self, branch: int, length: int) -> bool:
         with self._using(branch):
@@ -181,7 +237,7 @@ class LlamaContext:
     def copy(self, source: int, target: int) -> None:
         if source == target:
             return
-        if self._allocation.exact:
+        if self._separate:
             # Between separate caches, the engine puts off its own copy until the next decode,
             # and a save or a load before that would get in its way.
             self.load(target, self.save(source))
@@ -193,18 +249,27 @@ class LlamaContext:
 
     def save(self, branch: int) -> bytes:
         with self._using(branch) as context:
-            size = api.llama_state_seq_get_size(context, branch)
-            buffer = (ctypes.c_uint8 * size)()
-            if api.llama_state_seq_get_data(context, buffer, size, branch) != size:
-                raise BackendError(f"llama.cpp could not save a branch: {recent_errors()}")
-            return bytes(buffer)
+            return _save(context, branch)
 
     def load(self, branch: int, state: bytes) -> None:
         with self._using(branch) as context:
-            data = ctypes.cast(state, ctypes.POINTER(ctypes.c_uint8))  # type: ignore[arg-type]
             api.llama_memory_seq_rm(self._memory, branch, -1, -1)
-            if not api.llama_state_seq_set_data(context, data, len(state), branch):
-                raise BackendError(f"llama.cpp could not load a branch: {recent_errors()}")
+            _load(context, branch, state)
 
     def close(self) -> None:
         self._owner.close()
+        self._shared.close()
+
+
+def _save(context: Handle, branch: int, flags: int = 0) -> bytes:
+    size = api.llama_state_seq_get_size_ext(context, branch, flags)
+    buffer = (ctypes.c_uint8 * size)()
+    if api.llama_state_seq_get_data_ext(context, buffer, size, branch, flags) != size:
+        raise BackendError(f"llama.cpp could not save a branch: {recent_errors()}")
+    return bytes(buffer)
+
+
+def _load(context: Handle, branch: int, state: bytes, flags: int = 0) -> None:
+    data = ctypes.cast(state, ctypes.POINTER(ctypes.c_uint8))  # type: ignore[arg-type]
+    if not api.llama_state_seq_set_data_ext(context, data, len(state), branch, flags):
+        raise BackendError(f"llama.cpp could not load a branch: {recent_errors()}")

@@ -17,8 +17,9 @@ from logit_loom.core import (
 )
 from logit_loom.core.backend import MAX_BATCH, Pooling
 
-from .context import Batch, new_context, read_floats
+from .batch import Batch, read_floats
 from .engine import Handle, api
+from .opening import new_context
 
 POOLINGS: dict[Pooling, int] = {
     "mean": api.LLAMA_POOLING_TYPE_MEAN,

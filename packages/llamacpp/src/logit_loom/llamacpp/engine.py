@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import llama_cpp
 
@@ -19,7 +19,12 @@ from logit_loom.core import Closed, digest, file_digest
 
 api: Any = llama_cpp
 
+T = TypeVar("T")
+
 NAME = f"llama-cpp-python {llama_cpp.__version__}"
+
+ADAPTER_LIST = threading.RLock()
+"""A model lists its adapters with no lock of its own, and reads the list to plan a graph."""
 
 _log = logging.getLogger("logit_loom.llamacpp")
 _log.addHandler(logging.NullHandler())
@@ -97,10 +102,11 @@ def binaries() -> tuple[str, ...]:
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
+def uninterrupted(unless: Callable[[], bool] = bool) -> Iterator[None]:
     """Put off Ctrl-C until the block ends, and forget the engine's earlier complaints.
 
     A call that logs runs Python callbacks, where a KeyboardInterrupt would be printed and lost.
+    ``unless`` tells when it is safe to raise one all the same.
     """
     recent_errors()
     handler = signal.getsignal(signal.SIGINT)
@@ -108,7 +114,7 @@ def uninterrupted() -> Iterator[None]:
         yield
         return
     caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    signal.signal(signal.SIGINT, lambda *args: handler(*args) if unless() else caught.append(args))
     try:
         yield
     finally:
@@ -126,6 +132,8 @@ class Handle:
 
     def __init__(self, pointer: Any, free: Callable[[Any], None], parent: object = None) -> None:
         self._as_parameter_ = ctypes.c_void_p(pointer) if isinstance(pointer, int) else pointer
+        self.adapter: tuple[Handle, float] | None = None
+        """For a context, the adapter in use and its scale, which must last as long."""
         # Not at exit, when a daemon thread may still be inside the engine.
         weakref.finalize(self, _release, free, pointer, parent).atexit = False
 
@@ -134,14 +142,14 @@ def _release(free: Callable[[Any], None], pointer: Any, parent: object) -> None:
     free(pointer)
 
 
-class Owner:
+class Owner(Generic[T]):
     """Holds a handle until ``close``."""
 
-    def __init__(self, what: str, handle: Handle) -> None:
+    def __init__(self, what: str, handle: T) -> None:
         self._what = what
-        self._handle: Handle | None = handle
+        self._handle: T | None = handle
 
-    def get(self) -> Handle:
+    def get(self) -> T:
         if (handle := self._handle) is None:
             raise Closed(f"this {self._what} is closed")
         return handle

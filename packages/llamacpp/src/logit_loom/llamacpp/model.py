@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from logit_loom.core import (
     Context,
     Identity,
     InvalidInput,
+    Lora,
     ModelInfo,
     Placement,
     SamplerChain,
@@ -22,15 +24,18 @@ from logit_loom.core import (
     Unsupported,
     Vocabulary,
     checks,
+    group_sites,
 )
 from logit_loom.core.backend import Pooling
 from logit_loom.core.files import StrPath
 
 from . import devices, embedding, engine, trial
+from .adapters import AdapterStore
 from .chain import LlamaChain
-from .context import LlamaContext
+from .context import LlamaContext, Shared
 from .engine import Handle, Owner, api
 from .source import Source, read_source
+from .survey import Found, look
 from .vocabulary import LlamaVocabulary
 
 MAX_THREADS = 512
@@ -64,10 +69,20 @@ class LlamaCpp:
             if not gpus:
                 raise Unsupported(f"gpu_blocks needs a GPU, and device={device!r} gives the CPU")
         source = read_source(path)
-        trial.require_survival(source, device.lower() if gpus else "cpu", gpu_blocks, threads)
-        return cls(source, device=device, threads=threads, gpu_blocks=gpu_blocks)
+        sites = trial.require_survival(
+            source, device.lower() if gpus else "cpu", gpu_blocks, threads
+        )
+        return cls(source, sites, device=device, threads=threads, gpu_blocks=gpu_blocks)
 
-    def __init__(self, source: Source, *, device: str, threads: int, gpu_blocks: int | None):
+    def __init__(
+        self,
+        source: Source,
+        sites: Sequence[Found],
+        *,
+        device: str,
+        threads: int,
+        gpu_blocks: int | None,
+    ) -> None:
         gpus = devices.choose(device, devices.gpus())
         handle = _load(source, gpus, gpu_blocks)
         self._owner = Owner("model", handle)
@@ -76,7 +91,10 @@ class LlamaCpp:
         names = [gpu.name for gpu in gpus]
         on_gpu = min(gpu_blocks or blocks, blocks) if gpus else 0
         placement = Placement(tuple(names + ["cpu"] * (on_gpu < blocks)), threads, on_gpu)
-        self._info = _describe(handle, source, placement)
+        self._info = _describe(handle, source, placement, sites)
+        adapters = AdapterStore(handle, source, partial(look, handle, self._info))
+        cropped = frozenset(found.site for found in sites if found.cropped)
+        self._shared = Owner("model", Shared(handle, adapters, cropped))
         self._ranks = _setting(source, "pooling_type") == api.LLAMA_POOLING_TYPE_RANK
 
     @property
@@ -94,7 +112,10 @@ class LlamaCpp:
                 f"only decoder-only models generate, and {self._info.topology.architecture} "
                 "is an encoder, encoder-decoder or diffusion model"
             )
-        return LlamaContext(model, self._info, allocation)
+        return LlamaContext(self._shared.get(), self._info, allocation)
+
+    def check_adapters(self, adapters: Sequence[Lora]) -> None:
+        self._shared.get().adapters.load(adapters)
 
     def embed(
         self, texts: Sequence[Sequence[int]], pooling: Pooling, cancel: CancellationToken | None
@@ -112,6 +133,7 @@ class LlamaCpp:
 
     def close(self) -> None:
         """Let go of the weights. They are freed once their last context is closed."""
+        self._shared.close()
         self._owner.close()
 
 
@@ -131,7 +153,17 @@ def _setting(source: Source, name: str) -> object:
     return source.header.get(f"{source.header['general.architecture']}.{name}")
 
 
-def _describe(model: Handle, source: Source, placement: Placement) -> ModelInfo:
+def _count(source: Source, name: str) -> int:
+    """A setting that some models give for each block."""
+    value = _setting(source, name)
+    return (
+        max(value, default=0) if isinstance(value, list) else value if isinstance(value, int) else 0
+    )
+
+
+def _describe(
+    model: Handle, source: Source, placement: Placement, sites: Sequence[Found]
+) -> ModelInfo:
     vocab = api.llama_model_get_vocab(model)
     size = api.llama_vocab_n_tokens(vocab)
 
@@ -152,6 +184,10 @@ def _describe(model: Handle, source: Source, placement: Placement) -> ModelInfo:
             heads=api.llama_model_n_head(model),
             kv_heads=api.llama_model_n_head_kv(model),
             sliding_window=api.llama_model_n_swa(model),
+            experts=_count(source, "expert_count"),
+            active_experts=_count(source, "expert_used_count"),
+            draft_heads=api.llama_model_n_layer_nextn(model),
+            site_groups=group_sites((found.site, found.shape) for found in sites),
         ),
         vocabulary_size=size,
         trained_context=api.llama_model_n_ctx_train(model),

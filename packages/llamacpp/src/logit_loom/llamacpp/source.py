@@ -14,6 +14,8 @@ class Source(NamedTuple):
     path: Path
     header: GgufHeader
     digest: str
+    shapes: dict[str, tuple[int, ...]]
+    """Of the tensors in all its parts."""
 
 
 def read_source(path: StrPath) -> Source:
@@ -21,13 +23,17 @@ def read_source(path: StrPath) -> Source:
     if header.get("split.count", 1) in (0, 1):
         if not header.tensors:
             raise InvalidInput(f"{header.path} holds no tensors, so it is not a model")
-        return Source(header.path, header, file_digest(path))
+        return Source(header.path, header, file_digest(path), _shapes([header]))
     if not (match := _FIRST_PART.fullmatch(header.path.name)):
         raise InvalidInput(
             f"{header.path} is part of a split model; give the part named *-00001-of-*.gguf"
         )
     stem, count = match.groups()
     names = (f"{stem}-{number:05}-of-{count}.gguf" for number in range(1, int(count) + 1))
-    parts = [GgufHeader(header.path.with_name(name)).path for name in names]
-    whole = digest("logit-loom/split-model/1", [file_digest(part) for part in parts])
-    return Source(header.path, header, whole)
+    parts = [GgufHeader(header.path.with_name(name)) for name in names]
+    whole = digest("logit-loom/split-model/1", [file_digest(part.path) for part in parts])
+    return Source(header.path, header, whole, _shapes(parts))
+
+
+def _shapes(parts: list[GgufHeader]) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for part in parts for name, tensor in part.tensors.items()}

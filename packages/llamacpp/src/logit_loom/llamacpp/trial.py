@@ -8,16 +8,22 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import msgspec
+
 from logit_loom.core import BackendError, InvalidInput
 from logit_loom.core.files import Memo
 
 from . import engine
 from .source import Source
+from .survey import Found
 
 REFUSED = 3
 """The child's exit status when the load failed with an error, which it prints."""
 
-_PASSED = "passed"
+PASSED = "passed"
+"""What the child prints once the model has run, and before the sites."""
+
+_EDITION = 2
 _PATIENCE = 120
 _SLOWEST_BYTES_PER_SECOND = 5e6
 _CRASHES = ("SIGABRT", "SIGSEGV", "SIGFPE")
@@ -25,17 +31,23 @@ _CRASHES = ("SIGABRT", "SIGSEGV", "SIGFPE")
 _log = logging.getLogger("logit_loom.llamacpp")
 
 
-def require_survival(source: Source, device: str, gpu_blocks: int | None, threads: int) -> None:
-    """Return only if this engine has loaded and run these very bytes without dying."""
-    memo = Memo("trials", source.digest, engine.binaries(), device, gpu_blocks)
+def require_survival(
+    source: Source, device: str, gpu_blocks: int | None, threads: int
+) -> list[Found]:
+    """Return only if this engine has loaded and run these very bytes without dying.
+
+    Gives the sites that the trial found, which spares every later load a decode.
+    """
+    memo = Memo("trials", _EDITION, source.digest, engine.binaries(), device, gpu_blocks)
     if (verdict := memo.read()) is None:
         options = {"device": device, "gpu_blocks": gpu_blocks, "threads": threads}
         memo.write(verdict := _try(source, json.dumps(options)))
-    if verdict != _PASSED:
+    if not verdict.startswith(PASSED):
         raise InvalidInput(
             f"{source.path} is malformed: it crashed llama.cpp in a trial process ({verdict}). "
             f"Convert or download it again; to repeat the trial, delete {memo.path}"
         )
+    return msgspec.json.decode(verdict.removeprefix(PASSED).strip() or "[]", type=list[Found])
 
 
 def _try(source: Source, options: str) -> str:
@@ -57,8 +69,9 @@ def _try(source: Source, options: str) -> str:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BackendError(f"could not try {source.path} in a child process: {error}") from None
+    _, passed, sites = child.stdout.decode(errors="replace").rpartition(PASSED + "\n")
     if child.returncode == 0:
-        return _PASSED
+        return PASSED + sites
     if child.returncode == REFUSED and child.stdout:
         raise InvalidInput(json.loads(child.stdout.splitlines()[-1]))
     ending = f"status {child.returncode}"
@@ -68,4 +81,7 @@ def _try(source: Source, options: str) -> str:
     outcome = f"{ending}: {last_words}" if last_words else ending
     if ending not in _CRASHES or "bad_alloc" in last_words:
         raise BackendError(f"the trial of {source.path} in a child process failed ({outcome})")
+    if passed:
+        _log.warning("%s runs, but looking for its sites crashed (%s)", source.path, outcome)
+        return PASSED
     return outcome

@@ -4,14 +4,18 @@ import json
 import sys
 from contextlib import suppress
 
+import msgspec
+
 from logit_loom.core import Allocation, LoomError, Row, Unsupported
 
 from .model import LlamaCpp
 from .source import read_source
-from .trial import REFUSED
+from .survey import survey
+from .trial import PASSED, REFUSED
 
 
-def exercise(model: LlamaCpp) -> None:
+def exercise(model: LlamaCpp) -> bool:
+    """True if it is a model that generates."""
     for sample in ("a", " ", "\n", "It's 42.", "é東🧵"):
         with suppress(LoomError):
             model.vocabulary.tokenize(sample.encode())
@@ -22,8 +26,10 @@ def exercise(model: LlamaCpp) -> None:
     except Unsupported:
         with suppress(Unsupported):
             model.embed([tokens], "mean", None)
-    else:
-        context.decode([Row(token, 0, at, True) for at, token in enumerate(tokens)])
+        return False
+    context.decode([Row(token, 0, at, True) for at, token in enumerate(tokens)])
+    context.close()
+    return True
 
 
 def main(path: str, options: str) -> int:
@@ -32,10 +38,17 @@ def main(path: str, options: str) -> int:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     try:
-        exercise(LlamaCpp(read_source(path), **json.loads(options)))
+        model = LlamaCpp(source := read_source(path), (), **json.loads(options))
+        generates = exercise(model)
     except LoomError as error:
         print(json.dumps(str(error)))
         return REFUSED
+    print(PASSED, flush=True)
+    with suppress(LoomError):
+        if generates:
+            print(
+                msgspec.json.encode(survey(model._owner.get(), model.info, source.header)).decode()
+            )
     return 0
 
 

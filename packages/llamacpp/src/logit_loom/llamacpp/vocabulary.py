@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from logit_loom.core import BackendError, InvalidInput, Marker, Unsupported, checks
 
-from .engine import Owner, api
+from .engine import Handle, Owner, api
 
 MAX_TEXT_BYTES = 2**28
 MAX_SEGMENT = 2**20
@@ -28,7 +28,7 @@ _BRACKETED = re.compile(rb"[<\[].*[>\]]", re.DOTALL)
 
 
 class LlamaVocabulary:
-    def __init__(self, model: Owner) -> None:
+    def __init__(self, model: Owner[Handle]) -> None:
         self._model = model
         handle = model.get()
         vocab = api.llama_model_get_vocab(handle)

@@ -1,0 +1,151 @@
+"""Decodes that stop at sites, to show their rows and take edited ones back."""
+
+import ctypes
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from logit_loom.core import BackendError, InvalidInput, Row, Site, Tap, Topology
+from logit_loom.core.edits import Hidden
+
+from .batch import Batch
+from .engine import Handle, api
+from .graph import Graph, Node, transfer
+from .hook import Hook
+from .sites import Finder
+
+
+class Splitting(NamedTuple):
+    """How the engine cuts a call into micro-batches, each of which is one run of the graph."""
+
+    equal: bool
+    """Whether every branch in one must have the same number of rows."""
+    consecutive: bool
+    """Whether its branches must be numbered one after another."""
+
+    def split(self, rows: Sequence[Row]) -> Iterator[Sequence[int]]:
+        """The indices of each one's rows, as the engine would choose them."""
+        left: dict[int, list[int]] = {}
+        for branch, group in itertools.groupby(range(len(rows)), lambda n: rows[n].branch):
+            if left.setdefault(branch, indices := list(group)) is not indices:
+                raise InvalidInput(f"with a tap, the rows of branch {branch} must be side by side")
+        if len(left) == 1 or not self.equal:
+            yield range(len(rows))
+            return
+        while left:
+            members: list[int] = []
+            for branch in left:
+                if not (members and self.consecutive) or branch == members[-1] + 1:
+                    members.append(branch)
+            count = min(len(left[branch]) for branch in members)
+            yield [index for branch in members for index in left[branch][:count]]
+            left = {b: rest for b, own in left.items() if (rest := own[count * (b in members) :])}
+
+
+class _Stop(NamedTuple):
+    site: Site
+    node: Node
+    shape: tuple[int, ...]
+    """Of all its rows."""
+
+
+class Tapper:
+    """Runs the micro-batches of one context, which was made with its ``hook``."""
+
+    def __init__(self, topology: Topology) -> None:
+        self.hook = Hook()
+        self._topology = topology
+        self._get, self._set = transfer("get"), transfer("set")
+        self._stops: dict[int, _Stop] = {}
+        self._found_for: tuple[int, tuple[Site, ...]] | None = None
+
+    def forget(self) -> None:
+        """The engine may have built another graph since the last call."""
+        self._found_for = None
+
+    def process(
+        self, context: Handle, batch: Batch, rows: Sequence[Row], indices: Sequence[int], tap: Tap
+    ) -> None:
+        """Decode one micro-batch: these rows, which have these indices in their call."""
+        reached, visit, get = [], tap.visit, self._get
+        outputs = [index for index, row in zip(indices, rows, strict=True) if row.wants_logits]
+
+        def begin(graph: Graph) -> Mapping[int, _Stop]:
+            reuses, sites = api.llama_perf_context(context).n_reused, tuple(tap.sites)
+            if self._found_for != (reuses - 1, sites):
+                self._found_for, self._stops = None, dict(self._find(Finder(graph), sites))
+            self._found_for = reuses, sites
+            return self._stops
+
+        def reach(address: int) -> None:
+            site, node, shape = self._stops[address]
+            reached.append(site)
+            if site.kind == "attention_weights":
+                self._visit_attention(site, node, rows, indices, tap)
+                return
+            if shape[0] != len(rows) and shape[0] != len(outputs):
+                raise BackendError(f"{site} has {shape[0]} rows in a decode of {len(rows)}")
+            if shape[0]:
+                values = np.empty(shape, np.float32)
+                get(address, _address_of(values), 0, values.nbytes)
+                edited = visit(site, indices if shape[0] == len(rows) else outputs, values)
+                if edited is not None:
+                    self._write(address, _checked(site, edited, shape))
+
+        self.hook.run(lambda: batch.process(context, rows), begin, reach)
+        if len(reached) != len(tap.sites):
+            raise BackendError(
+                f"llama.cpp stopped {len(reached)} times for {len(tap.sites)} sites, so it cut "
+                "this decode up in an unknown way; decode one branch at a time"
+            )
+
+    def _find(self, finder: Finder, sites: Sequence[Site]) -> Iterator[tuple[int, _Stop]]:
+        for site in sites:
+            shape = self._topology.shape(site)
+            if (node := finder.find(site)) is None or not node.is_plain:
+                raise BackendError(f"the graph of this decode has no {site}")
+            if site.kind != "attention_weights":
+                count, rest = divmod(int(np.prod(node.shape)), int(np.prod(shape)))
+                if rest:
+                    raise BackendError(f"{site} has the shape {node.shape}, not rows of {shape}")
+                shape = (count, *shape)
+            yield node.address, _Stop(site, node, shape)
+
+    def _write(self, address: int, values: np.ndarray) -> None:
+        self._set(address, values.ctypes.data, 0, values.nbytes)
+
+    def _visit_attention(
+        self, site: Site, node: Node, rows: Sequence[Row], indices: Sequence[int], tap: Tap
+    ) -> None:
+        """The engine has weights by branch, head, row and cell. A tap has row, head, position."""
+        weights, mask = node.read(), node.inputs[1].read()
+        branches, heads, count, _ = weights.shape
+        if branches * count != len(rows):
+            raise BackendError(f"{site} has {branches * count} rows in a decode of {len(rows)}")
+        values = np.zeros((len(rows), heads, max(row.position for row in rows) + 1), np.float32)
+        places = []
+        for n, row in enumerate(rows):
+            branch, line = divmod(n, count)
+            (cells,) = np.isfinite(mask[branch, 0, line]).nonzero()
+            # A branch's own cache is in order, but a restored window starts at its first cell.
+            shift = row.position - cells[-1] if self._topology.sliding_window else 0
+            places.append((weights[branch, :, line], cells, cells + shift))
+            values[n][:, cells + shift] = weights[branch, :, line][:, cells]
+        if (edited := tap.visit(site, indices, values)) is not None:
+            edited = _checked(site, edited, values.shape)
+            for new, (own, cells, positions) in zip(edited, places, strict=True):
+                own[:, cells] = new[:, positions]
+            self._write(node.address, weights)
+
+
+def _address_of(values: np.ndarray) -> object:
+    """Several times faster than ``values.ctypes``."""
+    return ctypes.byref(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]
+
+
+def _checked(site: Site, edited: Hidden, shape: tuple[int, ...]) -> np.ndarray:
+    if (values := np.ascontiguousarray(edited, np.float32)).shape != shape:
+        raise BackendError(f"the tap gave rows of shape {values.shape} at {site}, not {shape}")
+    return values
