@@ -5,6 +5,7 @@ import time
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from logit_loom.runtime import Loom, Session
 
@@ -90,7 +91,7 @@ def _forking(report: Report, loom: Loom) -> None:
 def _exactness(report: Report, loom: Loom) -> None:
     print("Exact mode's speed against the usual:")
     prompt = loom.tokenize(PROMPT)
-    size = {"context": 512, "branches": BRANCHES + 1}
+    size: dict[str, Any] = {"context": 512, "branches": BRANCHES + 1}
     with loom.session(**size, exact=True) as exact, loom.session(**size, exact=False) as usual:
 
         def prefill(session: Session) -> float:

@@ -1,6 +1,8 @@
 """The text loop: load a model, generate, fork, batch, search, checkpoint and replay."""
 
+from .bank import Bank
 from .branch import Branch
+from .capture import Capture
 from .checkpoint import Checkpoint
 from .each import Each
 from .generation import Generation
@@ -16,8 +18,10 @@ from .stream import Stream
 
 __all__ = [
     "AsyncStream",
+    "Bank",
     "Branch",
     "Candidate",
+    "Capture",
     "Checkpoint",
     "Difference",
     "Each",

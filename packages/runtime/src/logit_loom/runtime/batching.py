@@ -12,22 +12,25 @@ from .request import Limits, Request
 from .run import Run
 from .slot import Slot
 from .step import advance
+from .trail import Trail
 
 _POLLED = 1024
 
 
-def seat(decoder: Decoder, idle: list[Slot], busy: Iterable[Slot], tokens: Sequence[int]) -> Slot:
+def seat(
+    decoder: Decoder, idle: list[Slot], busy: Iterable[Slot], tokens: Sequence[int], trail: Trail
+) -> Slot:
     """Take a slot from ``idle`` for this history, with the longest prefix that any slot has cached.
 
     ``idle`` is in the order in which its slots came free, so the stalest is overwritten.
     """
-    useful = {slot: min(slot.shared(tokens), slot.cached) for slot in (*idle, *busy)}
+    useful = {slot: min(slot.shared(tokens, trail), slot.cached) for slot in (*idle, *busy)}
     source = max(useful, key=useful.__getitem__)
     slot = source if source in idle else idle[0]
     if slot is not source:
         decoder.copy(source, slot)
     idle.remove(slot)
-    slot.replace(tokens)
+    slot.replace(tokens, trail)
     return slot
 
 
@@ -37,6 +40,13 @@ class Job:
     limits: Limits
     halted: bool = False
     """Set from any thread to end it at the next step."""
+
+    def __post_init__(self) -> None:
+        self.trail = self.request.steering.trail(len(self.request.prompt))
+
+    def check(self, decoder: Decoder) -> None:
+        self.request.require_room(decoder.allocation.context)
+        decoder.admit(self.request.steering.items)
 
 
 class Batcher:
@@ -78,7 +88,7 @@ class Batcher:
                 break
             job, busy = self.waiting.popleft(), (run.slot for run in self._running.values())
             try:
-                slot = seat(decoder, self._idle, busy, job.request.prompt.tolist())
+                slot = seat(decoder, self._idle, busy, job.request.prompt.tolist(), job.trail)
             except LoomError as error:
                 ended.append((job, self._unseated(job)))
                 ended[-1][1].fail(error)
@@ -86,13 +96,13 @@ class Batcher:
             run = self._running[job] = Run(decoder, slot, job.request, job.limits)
             try:
                 if slot.logits is None and len(slot) <= decoder.allocation.context:
-                    decoder.fill({slot: len(slot) - 1})
+                    decoder.fill({slot: len(slot) - 1}).checked()
             except LoomError as error:
                 run.fail(error)
         return ended
 
     def _unseated(self, job: Job) -> Run:
-        (slot := Slot(-1)).assume(job.request.prompt, None)
+        (slot := Slot(-1)).assume(job.request.prompt, None, job.trail)
         return Run(self._decoder, slot, job.request, job.limits)
 
 

@@ -3,16 +3,29 @@
 import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Self, Unpack
 
-from logit_loom.core import CancellationToken, Cancelled, Closed, InvalidInput, LoomError, checks
+from logit_loom.core import (
+    CancellationToken,
+    Cancelled,
+    Closed,
+    Incompatible,
+    InvalidInput,
+    LoomError,
+    checks,
+)
 from logit_loom.core.backend import Logits
+from logit_loom.core.positions import Positions
 from logit_loom.core.prompts import Prompt
 from logit_loom.core.receipts import Origin
 from logit_loom.core.sampling import MAX_SEED
+from logit_loom.core.sites import Sites, as_sites
 from logit_loom.transforms.observers import Observer
 from logit_loom.transforms.pipeline import Transform
 
+from .capture import DEFAULT_BUDGET, Capture, Keep, require_visible
 from .checkpoint import Checkpoint, load_cache, take_checkpoint, unpack
 from .generation import Generation
 from .pool import Pool
@@ -30,7 +43,9 @@ from .request import (
 )
 from .run import Progress, Run
 from .slot import Slot
+from .steering import Stack, Steer, SteeringOption, read_steering
 from .stream import Stream, drain
+from .trail import Trail
 
 
 class Branch:
@@ -44,6 +59,7 @@ class Branch:
         self._slot = slot
         self._random_stream = 0
         self._lineage: tuple[Origin, ...] = ()
+        self._scopes: dict[object, Stack] = {}
         self._last: Run | None = None
         """Holds the request to resume, and its progress."""
         self._release = weakref.finalize(self, setattr, slot, "closed", True)
@@ -64,14 +80,23 @@ class Branch:
     def logits(self) -> Logits:
         """A copy of the model's logits for the next token."""
         self._require_open()
-        while (logits := self._slot.logits) is None:
-            with self._claim():
-                require_prompt(len(self._slot))
-                self._pool.decoder.catch_up(self._slot)
+        slot, last = self._slot, self._last
+        require_prompt(len(slot))
+        running = last and last.begun and not last.result
+        trail = slot.trail if running else self._onward()
+        stale = trail.at(len(slot) - 1) != slot.trail.at(len(slot) - 1)
+        while (logits := slot.logits) is None or stale:
+            with self._claim() as claim:
+                claim.callback(slot.settle)
+                slot.steer(trail)
+                self._pool.decoder.catch_up(slot)
+                stale = False
         return logits.copy()
 
     def replace(self, prompt: Prompt, *, cancel: CancellationToken | None = None) -> None:
         """Make ``prompt`` the history. Only what follows the common prefix is decoded.
+
+        A prefix that was computed under other steering does not count as common.
 
         If cancelled, this raises ``Cancelled`` and the history is the part that was decoded, so
         the same call goes on from there. After any other error, the history is as before.
@@ -79,14 +104,17 @@ class Branch:
         with self._claim():
             tokens = self._pool.tokenizer.prompt(prompt)
             require_prompt(len(tokens))
-            self._set_history(tokens, cancel)
+            self._set_history(tokens, self._steering.trail(len(tokens)), cancel)
 
     def append(self, prompt: Prompt, *, cancel: CancellationToken | None = None) -> None:
         """Add to the history, as ``replace`` would. The text is tokenized by itself."""
         with self._claim():
             before = self.tokens
             if added := self._pool.tokenizer.prompt(prompt, after=before[-1] if before else None):
-                self._set_history(before + added, cancel)
+                trail = self._steering.trail(len(before) + len(added))
+                self._set_history(
+                    before + added, self._slot.trail.splice(len(before), trail), cancel
+                )
 
     def rewind(self, count: int) -> None:
         """Take back the last ``count`` tokens, and the last request's state with them."""
@@ -97,6 +125,42 @@ class Branch:
                 progress = progress.before
             self._slot.truncate(length)
             self._pause(last.request if last else None, progress)
+
+    def steer(self, *steering: Steer) -> AbstractContextManager[object]:
+        """Compute under these edits and adapters, in order, from the history's last token on.
+
+        That lasts to the end of the ``with`` block, or with none for as long as the branch. Scopes
+        nest, outermost first. A fork keeps those that were open when it was made.
+        """
+        with self._claim():
+            stack = read_steering(self._pool.model, steering)
+            self._pool.decoder.admit((self._steering + stack).items)
+            self._scopes[scope := ExitStack()] = stack
+            scope.callback(self._scopes.pop, scope)
+            return scope
+
+    def capture(
+        self,
+        *sites: Sites,
+        positions: Positions = "all",
+        keep: Keep = "rows",
+        budget: int = DEFAULT_BUDGET,
+    ) -> Capture:
+        """Keep this branch's hidden states at these sites, to the end of the ``with`` block.
+
+        ``positions`` is "all", "prompt", "generated" or chosen ones, where -1 is the prompt's last.
+        A call that could take the capture past ``budget`` bytes is refused before it starts.
+        """
+        with self._claim():
+            decoder, slot = self._pool.decoder, self._slot
+            listed = [site for some in sites for site in as_sites("sites", some)]
+            capture = Capture(decoder.info.topology, listed, positions, keep, budget)
+            for site in capture:
+                require_visible(site, decoder.allocation)
+            capture._check(slot.trail, 0, 0)
+            capture._detach = partial(self._end_capture, capture)
+            slot.captures = [*slot.captures, capture]
+            return capture
 
     def generate(self, **options: Unpack[Options]) -> Generation:
         """Generate from the history, and add the tokens to it."""
@@ -114,17 +178,27 @@ class Branch:
         cancel: CancellationToken | None = None,
         transforms: Iterable[Transform] = (),
         sampler: SamplerOption | None = None,
+        steering: SteeringOption | None = None,
         observers: Iterable[Observer] | None = None,
     ) -> Generation:
         """Go on with the last request as if it had never stopped: same sampler, state and stops.
 
         After a stop sequence, only new bytes can match. After an end token, nothing follows.
-        A checkpoint file holds no code, so after one, give your ``transforms`` and ``sampler``
-        again. ``observers`` replace the request's.
+        A checkpoint file holds no code and no path, so after one, give again your ``transforms``,
+        your ``sampler``, and the functions and adapters in the request's ``steering``.
+        ``observers`` replace the request's.
         """
         with self._claim() as claim:
             request, progress = self._pending()
             request = supply(request, transforms, sampler, observers)
+            given = read_steering(self._pool.model, steering).items
+            whole = self._pool.decoder.supplies.complete(request.steering.items, given)
+            if extra := {item.key for item in given} - {item.key for item in whole}:
+                raise Incompatible(
+                    f"this request did not have {len(extra)} of these edits and adapters; "
+                    "to change the steering, resume inside steer()"
+                )
+            request = replace(request, steering=Stack(tuple(whole)))
             run = self._run(request, read_limits(max_tokens, cancel), progress)
             stream = self._start(run, claim)
         return drain(stream)
@@ -139,6 +213,7 @@ class Branch:
                 on_error.callback(twin.close)
                 twin._become(self)
                 on_error.pop_all()
+            twin._scopes = {None: self._steering}
             twin._random_stream = self._random_stream if stream is None else stream
             twin._lineage += (Origin("fork", len(self._slot), twin._random_stream),)
             return twin
@@ -156,9 +231,9 @@ class Branch:
         with self._claim():
             checks.instance("checkpoint", checkpoint, Checkpoint)
             pool, header = self._pool, checkpoint._header
-            request, progress = unpack(checkpoint, pool.model, pool.decoder)
+            request, progress, trail = unpack(checkpoint, pool.model, pool.decoder)
             self._last = None
-            self._slot.assume(checkpoint._tensors["tokens"], checkpoint._tensors["logits"])
+            self._slot.assume(checkpoint._tensors["tokens"], checkpoint._tensors["logits"], trail)
             origin = Origin("restore", len(self._slot), header.stream, checkpoint.digest)
             self._random_stream, self._lineage = header.stream, (*header.lineage, origin)
             self._pause(request, progress)
@@ -186,6 +261,26 @@ class Branch:
     def _claim(self) -> AbstractContextManager[ExitStack]:
         self._require_open()
         return self._pool.claim()
+
+    @property
+    def _steering(self) -> Stack:
+        return sum(self._scopes.values(), Stack())
+
+    def _onward(self) -> Trail:
+        return self._steering.onward(self._slot.trail, len(self._slot))
+
+    def _end_capture(self, capture: Capture, complete: bool) -> None:
+        slot = self._slot
+        try:
+            if complete and not slot.closed and self._pool.idle:
+                with self._claim():
+                    capture._check(slot.trail, len(slot), len(slot))
+                    self._pool.decoder.review(slot, None)
+                    if capture._missing(slot.trail, len(slot)):
+                        slot.logits = None
+                        self._pool.decoder.catch_up(slot)
+        finally:
+            slot.captures = [other for other in slot.captures if other is not capture]
 
     def _become(self, other: "Branch") -> None:
         self._last = None
@@ -219,6 +314,7 @@ class Branch:
     def _run(self, request: Request, limits: Limits, progress: Progress | None = None) -> Run:
         run = Run(self._pool.decoder, self._slot, request, limits, progress, self._lineage)
         run.on_stream(self._random_stream)
+        run.under(self._steering)
         return run
 
     def _start(self, run: Run, claim: ExitStack) -> Stream:
@@ -226,16 +322,20 @@ class Branch:
         claim.callback(lambda: self)  # A branch that is dropped closes, so the stream holds it.
         return self._pool.open_stream(run, claim.pop_all().close)
 
-    def _set_history(self, tokens: list[int], cancel: CancellationToken | None) -> None:
+    def _set_history(
+        self, tokens: list[int], trail: Trail, cancel: CancellationToken | None
+    ) -> None:
         require_room(len(tokens), self.context)
         cancel = read_cancel(cancel)
-        slot, before, last = self._slot, self.tokens, self._last
+        slot, before, last = self._slot, (self.tokens, self._slot.trail), self._last
+        for capture in slot.captures:
+            capture._check(trail, len(tokens), len(tokens))
         self._last = None
         try:
-            slot.replace(tokens)
+            slot.replace(tokens, trail)
             finished = self._pool.decoder.catch_up(slot, cancel)
         except LoomError:
-            slot.replace(before)
+            slot.replace(*before)
             self._last = last
             raise
         except BaseException:

@@ -20,7 +20,7 @@ from logit_loom.core import (
 )
 from logit_loom.core.documents import Document
 from logit_loom.core.files import StrPath, atomic_write, reading
-from logit_loom.core.receipts import Origin
+from logit_loom.core.receipts import Applied, Origin
 
 from .decoder import Decoder
 from .rebuilding import rebuild
@@ -28,6 +28,8 @@ from .request import Limits, NativeSampler, Request
 from .run import Progress, Run
 from .slot import Slot
 from .state import dump_progress, load_progress
+from .steering import read_trail
+from .trail import Trail
 
 _KEY, _CHECK = "logit-loom", "logit-loom.text-digest"
 _DTYPES = {"tokens": "<i4", "logits": "<f4", "engine": "u1", "progress": "u1"}
@@ -43,6 +45,8 @@ class Header(Document, frozen=True, kw_only=True):
     stream: int = 0
     lineage: tuple[Origin, ...] = ()
     plain: int | None = None
+    applied: Applied | None = None
+    """Which positions were generated, and what steered each."""
     request: Receipt | None = None
     """The request to resume, as the receipt of a call that generated nothing."""
     logprobs: int | None = None
@@ -58,14 +62,14 @@ class Checkpoint:
         self,
         header: Header,
         tensors: dict[str, np.ndarray],
-        live: tuple[Request, Progress] | None = None,
+        live: tuple[Request | None, Progress | None, Trail] | None = None,
     ) -> None:
         for tensor in tensors.values():
             tensor.flags.writeable = False
         self._header = header
         self._tensors = tensors
         self._live = live
-        """In memory, the request keeps the caller's functions and its log for rewinding."""
+        """In memory, it keeps the caller's functions and files, and the log for rewinding."""
 
     @property
     def digest(self) -> str:
@@ -159,24 +163,30 @@ def take_checkpoint(
         stream=stream,
         lineage=lineage,
         plain=decoder.plain_prompt(slot),
+        applied=slot.trail.record(len(slot)),
         tensors={name: _digest(tensor) for name, tensor in tensors.items()},
         **about,
     )
-    return Checkpoint(header, tensors, (last.request, last.progress) if last else None)
+    live = (last.request, last.progress) if last else (None, None)
+    return Checkpoint(header, tensors, (*live, slot.trail))
 
 
 def unpack(
     checkpoint: Checkpoint, model: TextModel, decoder: Decoder
-) -> tuple[Request | None, Progress | None]:
-    """Check that a checkpoint fits, and give its request to resume, if any. Changes nothing."""
+) -> tuple[Request | None, Progress | None, Trail]:
+    """Check that a checkpoint fits, and give any request to resume and its trail."""
     header, tensors = checkpoint._header, checkpoint._tensors
     _require_fit(checkpoint, decoder)
-    request, progress = checkpoint._live or (None, None)
-    if header.request and not request:
+    if checkpoint._live:
+        return checkpoint._live
+    request = progress = None
+    if was := header.request:
         metrics: Any = len(header.metrics) == 2 or next(iter(header.metrics), False)
-        request = rebuild(model, header.request, {"logprobs": header.logprobs, "metrics": metrics})
+        request = rebuild(model, was, {"logprobs": header.logprobs, "metrics": metrics})
         progress = load_progress(tensors["progress"].tobytes())
-    return request, progress
+        if progress.dropped:
+            progress = progress._replace(lost=read_trail(model, was.applied, len(was.prompt)))
+    return request, progress, read_trail(model, header.applied, tensors["tokens"].size)
 
 
 def load_cache(checkpoint: Checkpoint, decoder: Decoder, slot: Slot) -> None:
@@ -184,8 +194,8 @@ def load_cache(checkpoint: Checkpoint, decoder: Decoder, slot: Slot) -> None:
     header, tensors, ours = checkpoint._header, checkpoint._tensors, decoder.allocation
     # Separate caches are saved with their number. Where that differs, the next decode computes
     # the history again, which in exact mode gives the same bits.
-    if not ours.exact or ours.branches == header.allocation.branches:
-        decoder.load(slot, tensors["engine"].tobytes())
+    if not (ours.exact or ours.attention) or ours.branches == header.allocation.branches:
+        decoder.load(slot, tensors["engine"].tobytes(), len(slot))
     threads = decoder.info.placement.threads
     if (ours.batch, threads) == (header.allocation.batch, header.threads):
         slot.plain = header.plain
@@ -206,8 +216,9 @@ def _require_fit(checkpoint: Checkpoint, decoder: Decoder) -> None:
             f"the checkpoint was made on {', '.join(header.devices)}, and this model runs on "
             f"{', '.join(info.placement.devices)}"
         )
-    if header.allocation.exact != ours.exact:
-        raise Incompatible(f"the checkpoint needs a session with exact={header.allocation.exact}")
+    for mode in ("exact", "attention"):
+        if (needed := getattr(header.allocation, mode)) != getattr(ours, mode):
+            raise Incompatible(f"the checkpoint needs a session with {mode}={needed}")
     tokens = checks.token_ids("the checkpoint", checkpoint.tokens, info.vocabulary_size)
     if len(tokens) > ours.context:
         raise Incompatible(

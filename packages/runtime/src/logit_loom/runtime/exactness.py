@@ -2,12 +2,13 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from typing import cast
 
 import numpy as np
 
-from logit_loom.core import Allocation, Context, Row, TextModel, Unsupported
+from logit_loom.core import AdaptableContext, Allocation, Context, Lora, Row, TextModel, Unsupported
 from logit_loom.core.files import Memo
 
 # An engine picks its matrix kernel by the number of rows, and the kernels round differently. In
@@ -21,25 +22,29 @@ _CUTS = (1, 2, 3, 4, 7, 8, 17, 64, 101)
 _log = logging.getLogger("logit_loom.runtime")
 
 
-def exact_batch(model: TextModel) -> int:
+def exact_batch(model: TextModel, adapters: Sequence[Lora] = ()) -> int:
     """The largest batch at which this model is exact. It is probed once, and remembered."""
     info = model.info
-    memo = Memo("exactness", info.identity, info.placement, BATCHES)
+    memo = Memo("exactness", info.identity, info.placement, BATCHES, *(a.sha256 for a in adapters))
     if (verdict := memo.read()) is None:
         _log.info("probing whether this model is exact; this happens once")
-        memo.write(verdict := str(next((size for size in BATCHES if _holds(model, size)), 0)))
+        exact = (size for size in BATCHES if _holds(model, adapters, size))
+        memo.write(verdict := str(next(exact, 0)))
     if not int(verdict):
         raise Unsupported(
-            "exact mode does not hold for this model on this engine and device: its logits changed "
+            f"exact mode does not hold for this model{' with these adapters' * bool(adapters)} on "
+            "this engine and device: its logits changed "
             "with how the work was cut up, even one row at a time; use exact=False"
         )
     return int(verdict)
 
 
-def _holds(model: TextModel, batch: int) -> bool:
+def _holds(model: TextModel, adapters: Sequence[Lora], batch: int) -> bool:
     length = min(_LENGTH, model.info.trained_context)
     tokens = np.random.default_rng(0).integers(model.info.vocabulary_size, size=length).tolist()
     with closing(model.open(Allocation(length, 4, batch, exact=True))) as context:
+        if adapters:
+            cast(AdaptableContext, context).adapt(adapters)
         return all(np.array_equal(one, other) for one, other in _pairs(context, tokens, batch))
 
 

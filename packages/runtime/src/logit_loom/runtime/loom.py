@@ -3,11 +3,12 @@
 import inspect
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
-from contextlib import closing
-from typing import Any, Self, SupportsIndex, Unpack, get_args
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any, Literal, Self, SupportsIndex, Unpack, get_args
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from logit_loom.core import (
@@ -20,6 +21,7 @@ from logit_loom.core import (
     InvalidInput,
     ModelInfo,
     Receipt,
+    SteeringVector,
     Text,
     TextModel,
     Unsupported,
@@ -28,12 +30,17 @@ from logit_loom.core import (
 from logit_loom.core.backend import MAX_BRANCHES, Logits, Pooling
 from logit_loom.core.files import StrPath
 from logit_loom.core.prompts import Prompt
+from logit_loom.core.sites import Sites, as_sites
 from logit_loom.transforms.pipeline import Transform
 
+from .activations import Query
 from .backends import find_backend
+from .bank import Bank
 from .batching import Batcher, Job
+from .capture import DEFAULT_BUDGET
 from .checkpoint import require_identity
-from .each import MAX_JOBS, settle, spread
+from .decoder import Decoder
+from .each import MAX_JOBS, Each, settle, spread
 from .exactness import exact_batch
 from .generation import Generation
 from .pool import Pool
@@ -50,12 +57,15 @@ from .run import Run
 from .scheduler import Scheduler
 from .scoring import Score, score_pairs
 from .session import Session
+from .steering import Stack, SteeringOption, read_steering
 from .stream import Stream, drain
 from .tokenizing import Tokenizer
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_BATCH = 256
 DEFAULT_BRANCHES = 8
+
+_TRAINED_AT_ONCE = 256
 
 
 class Loom:
@@ -138,6 +148,7 @@ class Loom:
         context: int | None = None,
         branches: int = 1,
         exact: bool = False,
+        attention: bool = False,
         batch: int = DEFAULT_BATCH,
     ) -> Session:
         """Open a session of ``branches`` histories, the root included, of ``context`` tokens each.
@@ -145,8 +156,9 @@ class Loom:
         The context is 4,096 by default, or what the model has if less. A prompt is decoded at most
         ``batch`` tokens at a time, and can be cancelled between them. With ``exact``, logits are
         the same bits however the work is cut up; the first use probes whether the model allows it.
+        With ``attention``, attention weights can be captured, and flash attention is off.
         """
-        return Session(self._open(context, branches, exact, batch))
+        return Session(self._open(context, branches, exact, batch, attention))
 
     def complete(
         self,
@@ -173,7 +185,8 @@ class Loom:
         """As ``complete``, one event at a time. The prompt and options are checked at once."""
         job = self._job(prompt, options, context)
         pool = self._open(context or self._room([job]), 1, exact)
-        (slot := pool.take()).assume(job.request.prompt, None)
+        job.check(pool.decoder)
+        (slot := pool.take()).assume(job.request.prompt, None, job.trail)
         run = Run(pool.decoder, slot, job.request, job.limits)
         return pool.open_stream(run, lambda: pool.decoder.close())
 
@@ -196,7 +209,7 @@ class Loom:
         size = min(checks.integer("branches", branches, 1, MAX_BRANCHES), len(jobs) or 1)
         with closing(self._open(context or self._room(jobs), size, exact)) as pool:
             for job in jobs:
-                job.request.require_room(pool.decoder.allocation.context)
+                job.check(pool.decoder)
             batcher = Batcher(pool.decoder)
             batcher.waiting.extend(jobs)
             outcomes = {}
@@ -216,27 +229,35 @@ class Loom:
         *,
         transforms: Iterable[Transform] = (),
         sampler: SamplerOption | None = None,
+        steering: SteeringOption | None = None,
         cancel: CancellationToken | None = None,
     ) -> Replay:
         """Run a receipt's request again, and compare the tokens.
 
-        Give again the ``transforms`` and ``sampler`` that were your own functions. A receipt for
-        another model or engine is ``Incompatible``.
+        Give again the ``transforms`` and ``sampler`` that were your own functions, and in
+        ``steering`` any adapters and ``Apply`` edits. A receipt for another model or engine is
+        ``Incompatible``.
         """
         checks.instance("receipt", receipt, Receipt)
         require_identity("receipt", receipt.identity, self.info.identity)
         was = receipt.allocation
         require_prompt(len(receipt.prompt))
-        with closing(self._open(was.context, 1, was.exact, was.batch)) as pool:
-            return replay(pool, receipt, transforms, sampler, read_cancel(cancel))
+        with closing(self._open(was.context, 1, was.exact, was.batch, was.attention)) as pool:
+            return replay(pool, receipt, transforms, sampler, steering, read_cancel(cancel))
 
     def score(
-        self, prompt: Prompt, *, cancel: CancellationToken | None = None
+        self,
+        prompt: Prompt,
+        *,
+        steering: SteeringOption | None = None,
+        cancel: CancellationToken | None = None,
     ) -> NDArray[np.float64]:
         """The log-probability of each token after the first, given those before it."""
         tokens = self._text.prompt(prompt)
+        require_prompt(len(tokens))
         try:
-            (score,) = self.score_many([(tokens[:1], tokens[1:])], cancel=cancel)
+            pair = tokens[:1], tokens[1:]
+            (score,) = self._score([pair], [len(tokens)], 1, False, steering, cancel)
         except Cancelled as error:
             error.partial = np.array(error.partial[0].logprobs, np.float64)
             raise
@@ -248,12 +269,13 @@ class Loom:
         *,
         branches: int = DEFAULT_BRANCHES,
         exact: bool = False,
+        steering: SteeringOption | Each[SteeringOption | None] | None = None,
         cancel: CancellationToken | None = None,
     ) -> list[Score]:
         """Score each (context, continuation), in batches that share common prefixes.
 
         The two are tokenized apart, so no token spans the boundary: put a word's leading space
-        in the continuation.
+        in the continuation. To ``steering``, the continuation counts as generated.
         """
         encoded = []
         for pair in checks.sequence("pairs", pairs, MAX_JOBS):
@@ -261,11 +283,65 @@ class Loom:
                 raise InvalidInput(f"a pair is (context, continuation), not {checks.show(pair)}")
             require_prompt(len(before := self._text.prompt(parts[0])))
             encoded.append((before, self._text.prompt(parts[1], after=before[-1])))
-        longest = max((len(before) + len(ending) for before, ending in encoded), default=1)
-        require_room(longest, self.info.trained_context)
-        size = min(checks.integer("branches", branches, 1, MAX_BRANCHES), len(encoded) or 1)
-        with closing(self._open(longest, size, exact)) as pool:
-            return score_pairs(pool.decoder, encoded, read_cancel(cancel))
+        lengths = [len(context) for context, _ in encoded]
+        return self._score(encoded, lengths, branches, exact, steering, cancel)
+
+    def activations(
+        self,
+        prompts: Iterable[Prompt],
+        sites: Sites,
+        positions: SupportsIndex | Iterable[SupportsIndex] = -1,
+        *,
+        branches: int = DEFAULT_BRANCHES,
+        exact: bool = False,
+        steering: SteeringOption | Each[SteeringOption | None] | None = None,
+        budget: int = DEFAULT_BUDGET,
+        cancel: CancellationToken | None = None,
+    ) -> NDArray[np.float32]:
+        """Hidden states of many prompts, in batches: ``[prompt, site, width]``.
+
+        A list of positions gives ``[prompt, site, position, width]``. -1 is a prompt's last token.
+        """
+        encoded = [self._text.prompt(p) for p in checks.sequence("prompts", prompts, MAX_JOBS)]
+        require_prompt(min(map(len, encoded), default=1))
+        stacks, listed = self._stacks(steering, len(encoded)), as_sites("sites", sites)
+        budget = checks.integer("budget", budget, 1, 2**62)
+        query = Query(self.info.topology, encoded, stacks, listed, positions, budget)
+        with self._reader([len(tokens) for tokens in encoded], stacks, branches, exact) as decoder:
+            return query.run(decoder, read_cancel(cancel))
+
+    def train_vector(
+        self,
+        positive: Iterable[Prompt],
+        negative: Iterable[Prompt],
+        sites: Sites,
+        *,
+        method: Literal["difference", "pca"] = "difference",
+        positions: SupportsIndex | Iterable[SupportsIndex] = -1,
+        **options: Any,
+    ) -> SteeringVector:
+        """A steering vector that points from the ``negative`` prompts towards the ``positive``.
+
+        It is the difference of their means, or the first principal component of their pairs: see
+        ``Bank``. The ``options`` are those of ``activations``.
+        """
+        pca = checks.one_of("method", method, ("difference", "pca")) == "pca"
+        budget = options.get("budget", DEFAULT_BUDGET)
+        bank = Bank(self.info.topology, sites, keep="rows" if pca else "statistics", budget=budget)
+        sides = {"positive": positive, "negative": negative}
+        listed = {label: checks.sequence(label, side, MAX_JOBS) for label, side in sides.items()}
+        counts = [len(prompts) for prompts in listed.values()]
+        if not all(counts) or (pca and counts[0] != counts[1]):
+            raise InvalidInput(
+                f"there are {counts[0]} positive and {counts[1]} negative prompts; "
+                "each side needs at least one, and PCA needs them in pairs"
+            )
+        positions = tuple(positions) if isinstance(positions, Iterator) else positions
+        for label, prompts in listed.items():
+            for first in range(0, len(prompts), _TRAINED_AT_ONCE):
+                some = prompts[first : first + _TRAINED_AT_ONCE]
+                bank.add(label, self.activations(some, bank.sites, positions, **options))
+        return (bank.pca if pca else bank.difference)(*sides)
 
     def embed(
         self,
@@ -323,18 +399,56 @@ class Loom:
         self.close()
 
     def _open(
-        self, context: int | None, branches: int, exact: bool, batch: int = DEFAULT_BATCH
+        self,
+        context: int | None,
+        branches: int,
+        exact: bool,
+        batch: int = DEFAULT_BATCH,
+        attention: bool = False,
     ) -> Pool:
         tokenizer = self._text
         if context is None:
             context = min(DEFAULT_CONTEXT, self.info.trained_context)
-        allocation = Allocation(context, branches, batch, exact)
+        allocation = Allocation(context, branches, batch, exact, attention)
         if exact:
-            allocation = Allocation(context, branches, min(batch, exact_batch(self._backend)), True)
+            allocation = replace(allocation, batch=min(batch, exact_batch(self._backend)))
         pool = Pool(self._backend, tokenizer, allocation)
         with self._lock:
             self._pools.add(pool)
         return pool
+
+    def _stacks(self, steering: object, count: int) -> list[Stack]:
+        if isinstance(steering, Each):
+            each = spread({"steering": steering}, count)
+            return [read_steering(self._backend, own["steering"]) for own in each]
+        return [read_steering(self._backend, steering)] * count  # type: ignore[arg-type]
+
+    @contextmanager
+    def _reader(
+        self, lengths: list[int], stacks: list[Stack], branches: int, exact: bool
+    ) -> Iterator[Decoder]:
+        """A context in which to read texts of these lengths."""
+        require_room(longest := max(lengths, default=1), self.info.trained_context)
+        size = min(checks.integer("branches", branches, 1, MAX_BRANCHES), len(lengths) or 1)
+        with closing(self._open(longest, size, exact)) as pool:
+            for stack in {id(stack): stack for stack in stacks}.values():
+                pool.decoder.admit(stack.items)
+            yield pool.decoder
+
+    def _score(
+        self,
+        pairs: list[tuple[list[int], list[int]]],
+        prompt_lengths: list[int],
+        branches: int,
+        exact: bool,
+        steering: object,
+        cancel: CancellationToken | None,
+    ) -> list[Score]:
+        stacks = self._stacks(steering, len(pairs))
+        trails = list(map(Stack.trail, stacks, prompt_lengths))
+        lengths = [len(context) + len(ending) for context, ending in pairs]
+        with self._reader(lengths, stacks, branches, exact) as decoder:
+            return score_pairs(decoder, pairs, trails, read_cancel(cancel))
 
     def _job(self, prompt: Prompt, options: Options, context: int | None) -> Job:
         limit = self.info.trained_context

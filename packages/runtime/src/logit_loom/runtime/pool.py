@@ -41,6 +41,11 @@ class Pool:
             yield claim
 
     @property
+    def idle(self) -> bool:
+        """Whether a claim would succeed."""
+        return self.decoder.usable and not self._lock.locked()
+
+    @property
     def slots(self) -> list[Slot]:
         return [slot for slot in list(self._slots.values()) if not slot.closed]
 

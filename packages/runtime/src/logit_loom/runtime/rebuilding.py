@@ -34,6 +34,7 @@ def rebuild(model: TextModel, receipt: Receipt, more: Options) -> Request:
         "transforms": map(_stage, receipt.transforms),
         "stop": receipt.stops,
         "keep": receipt.keep,
+        "steering": receipt.steering,
     }
     ids = checks.token_ids("the prompt", receipt.prompt, model.info.vocabulary_size)
     for change in receipt.streams:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from logit_loom.core import CancellationToken, Cancelled, Receipt
 from logit_loom.transforms.pipeline import Transform
@@ -10,6 +11,7 @@ from .pool import Pool
 from .rebuilding import rebuild, supply
 from .request import Limits, SamplerOption
 from .run import Run
+from .steering import SteeringOption, read_steering, read_trail
 from .step import advance
 
 
@@ -41,12 +43,16 @@ def replay(
     receipt: Receipt,
     transforms: Iterable[Transform],
     sampler: SamplerOption | None,
+    steering: SteeringOption | None,
     cancel: CancellationToken | None,
 ) -> Replay:
     """Generate the receipt's request from its start, up to the first token that differs."""
     decoder, slot = pool.decoder, pool.take()
     request = supply(rebuild(pool.model, receipt, {}), transforms, sampler)
-    slot.extend(request.prompt.tolist())
+    complete = partial(decoder.supplies.complete, given=read_steering(pool.model, steering).items)
+    slot.assume(
+        request.prompt, None, read_trail(pool.model, receipt.applied, len(request.prompt), complete)
+    )
     ending = () if receipt.end_token is None else (receipt.end_token,)
     expected = (*receipt.resumed, *receipt.tokens, *ending)
     ours, theirs = decoder.info.placement, receipt.placement

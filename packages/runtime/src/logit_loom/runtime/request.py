@@ -29,6 +29,7 @@ from logit_loom.transforms.samplers import FunctionSampler, PlanSampler, Sampler
 from logit_loom.transforms.stages import as_stage
 from logit_loom.transforms.stops import Stop, Stops
 
+from .steering import Stack, SteeringOption, read_steering
 from .tokenizing import Tokenizer
 
 GREEDY = Sampling(temperature=0)
@@ -56,6 +57,8 @@ class Options(TypedDict, total=False):
     """Report entropy, surprisal and perplexity of one distribution, or with True of both."""
     keep: tuple[int, int] | None
     """When the context is full, keep its first n and last m tokens and go on."""
+    steering: SteeringOption | None
+    """Edits and adapters for this request alone, after those of the branch's scopes."""
     cancel: CancellationToken | None
 
 
@@ -74,6 +77,7 @@ class Request:
     model_metrics: bool
     sampled_metrics: bool
     keep: tuple[int, int] | None
+    steering: Stack
 
     def fork(self) -> "Request":
         """This request for another branch, which is to go on just as this one would."""
@@ -145,6 +149,7 @@ def read_options(
         model_metrics=metrics in (True, "model"),
         sampled_metrics=metrics in (True, "sampled"),
         keep=_keep(options.get("keep")),
+        steering=read_steering(model, options.get("steering")),
     )
     return request, read_limits(options.get("max_tokens"), options.get("cancel"))
 

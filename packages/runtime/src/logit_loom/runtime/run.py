@@ -16,6 +16,8 @@ from .decoder import Decoder
 from .generation import Generation
 from .request import Limits, NativeSampler, Request
 from .slot import Slot
+from .steering import Stack
+from .trail import Trail
 
 
 class Progress(NamedTuple):
@@ -32,6 +34,8 @@ class Progress(NamedTuple):
     before: "Progress | None" = None
     """The same, one token earlier: the log that a rewind walks, and that forks share."""
     end_token: int | None = None
+    lost: Trail | None = None
+    """The whole trail as it was when tokens were last dropped."""
 
     @classmethod
     def start(cls, request: Request) -> "Progress":
@@ -64,10 +68,12 @@ class Run:
         """Other slots, which take each of this run's tokens in the same decode."""
         self.halted = False
         """Set from any thread to end the run before its next token."""
+        self.begun = False
         self.events: list[Event] = []
         self.stop: bytes | None = None
         self.result: Generation | None = None
         self.error: LoomError | None = None
+        self._planned: Trail | None = None
         self._rest = ""
         self._began = time.perf_counter()
 
@@ -81,18 +87,49 @@ class Run:
                 )
             self.request = replace(request, randomness=switched)
 
+    def under(self, scopes: Stack) -> None:
+        """Plan to go on under a branch's scopes and then the request's own steering."""
+        slot, stack = self.slot, scopes + self.request.steering
+        self.decoder.admit(stack.items)
+        last, gone = len(slot) - 1, len(self.progress.dropped)
+        onward = stack.onward(self._whole_trail(), len(slot) + gone)
+        self._planned = slot.trail.splice(last, onward, last + gone)
+        more = self.limits.max_tokens
+        context = self.decoder.allocation.context
+        reach = context if more is None else min(len(slot) + more, context)
+        for capture in slot.captures:
+            capture._check(self._planned, len(slot), reach)
+
+    def begin(self) -> None:
+        self.begun = True
+        if self._planned:
+            self.slot.steer(self._planned)
+
+    def _whole_trail(self) -> Trail:
+        """Of the history with its dropped tokens in their places."""
+        lost, keep = self.progress.lost, self.request.keep
+        if not lost or not keep:
+            return self.slot.trail
+        return lost.splice(keep[0] + len(self.progress.dropped), self.slot.trail, keep[0])
+
     def make_room(self, first: int, last: int) -> None:
         """Drop the middle of the history. What is kept of its end is decoded again."""
-        history = self.slot.history.tolist()
+        slot, lost = self.slot, self._whole_trail()
+        history = slot.history.tolist()
         dropped = (*self.progress.dropped, *history[first:-last])
-        self.slot.truncate(first)
-        self.slot.extend(history[-last:])
-        self.progress = self.progress._replace(length=first + last, dropped=dropped, before=None)
+        trail = slot.trail.splice(first, slot.trail, len(history) - last)
+        slot.truncate(first)
+        slot.replace(history[:first] + history[-last:], trail)
+        self.progress = self.progress._replace(
+            length=first + last, dropped=dropped, before=None, lost=lost
+        )
 
     def end(self, finish: Finish) -> Generation:
         """Settle the result. Only the first call counts."""
         if self.result is None:
             request, events = self.request, self.events
+            if self.begun:
+                self.slot.settle()
             self._rest, held, _ = request.stops.flush(self.progress.held)
             self.progress = self.progress._replace(held=held)
             measured = request.model_metrics or request.sampled_metrics
@@ -133,6 +170,8 @@ class Run:
         whole = self.slot.history[: progress.length].tolist()
         if request.keep:
             whole[request.keep[0] : request.keep[0]] = progress.dropped
+        trail = self._whole_trail()
+        applied = trail.record(len(whole)) if trail.steered else None
         plain = decoder.plain_prompt(self.slot) == len(request.prompt) and not progress.dropped
         return Receipt(
             identity=decoder.info.identity,
@@ -151,6 +190,8 @@ class Run:
             stops=request.stops.sequences,
             transforms=pipeline.records(request.transforms, progress.stages),
             observers=self.observers.records,
+            steering=tuple(item.stored for item in request.steering.items),  # type: ignore[misc]
+            applied=applied if applied and applied.edits else None,
             tokens=tuple(event.token for event in self.events if event.token is not None),
             output=digest("logit-loom/output/1", b"".join(event.piece for event in self.events)),
             finish=finish,

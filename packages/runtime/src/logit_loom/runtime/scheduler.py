@@ -57,7 +57,7 @@ class Scheduler:
         pool = self._require_open()
         context = pool.decoder.allocation.context
         job = Job(*read_prompt_and_options(pool.model, pool.tokenizer, prompt, options, context))
-        job.request.require_room(context)
+        job.check(pool.decoder)
         return AsyncStream(job, self._submit)
 
     async def complete(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from logit_loom.core import CancellationToken, Cancelled
 from logit_loom.transforms.ranking import log_normaliser
 
-from .batching import seat
 from .decoder import Decoder
-from .slot import Slot
+from .trail import Trail
+from .waves import Reading, read_all
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,10 @@ class Score:
 
 
 def score_pairs(
-    decoder: Decoder, pairs: Sequence[tuple[list[int], list[int]]], cancel: CancellationToken | None
+    decoder: Decoder,
+    pairs: Sequence[tuple[list[int], list[int]]],
+    trails: Sequence[Trail],
+    cancel: CancellationToken | None,
 ) -> list[Score]:
     """If cancelled, the error's ``partial`` has each pair's score as far as it got."""
     found: list[dict[int, tuple[float, bool]]] = [{} for _ in pairs]
@@ -43,31 +46,12 @@ def score_pairs(
             error.partial = scores()
             raise error
 
-    # Sorted, pairs that share a prefix are neighbours.
-    order = sorted((n for n, (_, ending) in enumerate(pairs) if ending), key=pairs.__getitem__)
-    idle = [Slot(index) for index in range(decoder.allocation.branches)]
-    for start in range(0, len(order), len(idle)):
-        wave: dict[Slot, int] = {}
-        members = order[start : start + len(idle)]
-        for n, following in zip(members, [*members[1:], None], strict=True):
-            context, ending = pairs[n]
-            slot = seat(decoder, idle, wave, context[:-1])
-            if following is not None and slot.cached < slot.shared(pairs[following][0]):
-                # The next pair starts the same way, so decode this now for it to copy.
-                decoder.catch_up(slot, cancel)
-                poll()
-            slot.extend(context[-1:] + ending[:-1])
-            wave[slot] = n
-        wanted = {slot: len(pairs[n][0]) - 1 for slot, n in sorted(wave.items(), key=_by_number)}
-        while any(slot.logits is None for slot in wave):
-            poll()
-            for slot, position, logits in decoder.fill(wanted):
-                token = pairs[wave[slot]][1][position - wanted[slot]]
-                logprob = logits.item(token) - log_normaliser(logits)
-                found[wave[slot]][position] = logprob, int(logits.argmax()) == token
-        idle += wave
+    readings = [
+        Reading((context + ending)[:-1], trail, len(context) - 1)
+        for (context, ending), trail in zip(pairs, trails, strict=True)
+    ]
+    for n, position, logits in read_all(decoder, readings, cancel, poll):
+        token = pairs[n][1][position - readings[n].start]
+        logprob = logits.item(token) - log_normaliser(logits)
+        found[n][position] = logprob, int(logits.argmax()) == token
     return scores()
-
-
-def _by_number(item: tuple[Slot, int]) -> int:
-    return item[0].index

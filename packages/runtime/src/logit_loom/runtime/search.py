@@ -19,7 +19,7 @@ from logit_loom.transforms.stages import call
 from .branch import Branch
 from .each import Each
 from .generation import Generation
-from .request import Options, read_cancel
+from .request import Options, read_cancel, require_prompt
 from .session import generate_many
 
 MAX_TRIES = 2**20
@@ -153,7 +153,8 @@ def tree_search(
     exploration = checks.number("exploration", exploration, 0, 1e6)
     _free(branch, 2)
     options, prefix = _seeded({"sampling": sampling, "cancel": cancel}), branch.tokens
-    root, found = _Node([], False), []
+    require_prompt(len(prefix))
+    root, found, trail = _Node([], False), [], branch._onward()
 
     def promise(child: _Node, parent: _Node) -> float:
         bonus = exploration * math.sqrt(math.log(parent.visits) / child.visits)
@@ -165,7 +166,8 @@ def tree_search(
             while len(node.children) == width:
                 path.append(node := max(node.children, key=partial(promise, parent=node)))
             if not node.final:
-                cursor.replace(prefix + node.tokens, cancel=cancel)
+                with cursor._claim():
+                    cursor._set_history(prefix + node.tokens, trail, cancel)
                 with cursor.fork(stream=substream(branch, iteration)) as fork:
                     room = min(step_tokens, max_tokens - len(node.tokens))
                     out = fork.generate(max_tokens=room, **options)

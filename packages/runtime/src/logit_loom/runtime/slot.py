@@ -7,6 +7,9 @@ import numpy as np
 from logit_loom.core.backend import Logits
 from logit_loom.transforms.ranking import TokenIds
 
+from .capture import Capture
+from .trail import BLANK, Trail
+
 
 class Slot:
     """The history is the truth. The backend's cache may lag it, and the decoder catches up.
@@ -27,6 +30,10 @@ class Slot:
         """The next-token logits, if they are up to date. Never written to."""
         self.plain: int | None = None
         """The prompt's length, while the cache is that of one prompt and then single steps."""
+        self.trail = BLANK
+        self.captures: list[Capture] = []
+        self._former: tuple[Trail, Logits | None] | None = None
+        """What to go back to, until the last position has been computed under a new trail."""
         self._buffer = np.empty(0, np.int32)
         self._length = 0
 
@@ -59,31 +66,60 @@ class Slot:
         self._length += 1
         self.cached, self.ragged, self.logits = self._length, False, logits
 
+    def filled(self, length: int, logits: Logits | None) -> None:
+        """Record that the backend has decoded the history up to ``length``."""
+        self.cached, self.ragged = length, False
+        if length == self._length:
+            self.logits, self._former = logits, None
+
+    def steer(self, trail: Trail) -> None:
+        """Go on under a trail that is ours up to the last position, which may turn stale."""
+        last = self._length - 1
+        if trail.at(last).program != self.trail.at(last).program:
+            self._former, self.logits = (self.trail, self.logits), None
+            self.forget(last)
+            self._retract(last)
+        self.trail = trail
+
+    def settle(self) -> None:
+        """If the last position never was computed under the new trail, take the old one back."""
+        if self._former:
+            (self.trail, self.logits), self._former = self._former, None
+
+    def _retract(self, length: int) -> None:
+        for capture in self.captures:
+            capture._retract(length)
+
     def _grow(self, spare: int) -> None:
         self._buffer = np.concatenate([self.history, np.empty(spare + 64, np.int32)])
 
     def truncate(self, length: int) -> None:
         if length < self._length:
-            self.logits = None
+            self.logits = self._former = None
             self.forget(length)
+            self._retract(length)
             # With no room to spare, `extend` moves to a new buffer and old views stay true.
             self._buffer, self._length = self._buffer[:length], length
 
-    def replace(self, tokens: Sequence[int]) -> None:
+    def replace(self, tokens: Sequence[int], trail: Trail) -> None:
         """Set the history, keeping the cache of the prefix that it has in common."""
-        self.truncate(self.shared(tokens))
+        self.truncate(self.shared(tokens, trail))
+        if (alike := self.trail.agreement(trail, in_origin=True)) < self._length:
+            self._retract(alike)
+        self.trail = trail
         self.extend(tokens[self._length :])
 
-    def shared(self, tokens: Sequence[int]) -> int:
-        """How many leading tokens the history has in common with these."""
-        common = min(len(tokens), self._length)
+    def shared(self, tokens: Sequence[int], trail: Trail) -> int:
+        """How many leading tokens the history has in common with these, under the same steering."""
+        common = min(len(tokens), self._length, self.trail.agreement(trail))
         (different,) = (self._buffer[:common] != tokens[:common]).nonzero()
         return int(different[0]) if different.size else common
 
-    def assume(self, history: TokenIds, logits: Logits | None) -> None:
+    def assume(self, history: TokenIds, logits: Logits | None, trail: Trail) -> None:
         """Take on another's history, with nothing cached. The memory is shared until it grows."""
         self.cached, self.ragged, self.plain, self.logits = 0, True, None, None
-        self._buffer, self._length = history, len(history)
+        self._retract(0)
+        self._buffer, self._length, self.trail = history, len(history), trail
         self.logits = logits
 
     def forget(self, length: int) -> None:

@@ -16,7 +16,7 @@ _COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, s
 
 
 def dump_progress(progress: Progress) -> bytes:
-    fields = progress._replace(before=None)
+    fields = progress._replace(before=None, lost=None)  # The request's receipt has the trail.
     return json.dumps(_encode(fields), separators=(",", ":")).encode()
 
 

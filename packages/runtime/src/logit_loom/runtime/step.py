@@ -1,7 +1,7 @@
 """The text step. Everything that generates drives this one function."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from logit_loom.core import Draw, LoomError
@@ -12,8 +12,9 @@ from logit_loom.transforms.candidates import all_ids
 from logit_loom.transforms.pipeline import transform
 from logit_loom.transforms.position import Position
 
-from .decoder import Decoder
+from .decoder import Decoder, Failures
 from .run import Progress, Run
+from .slot import Slot
 
 
 class Proposal(NamedTuple):
@@ -29,16 +30,22 @@ class Proposal(NamedTuple):
 def advance(decoder: Decoder, runs: Sequence[Run]) -> None:
     """Give each unfinished run one more token or its end, with one decode call for them all.
 
-    A run whose prompt is not yet decoded gets one chunk of that, so it never stalls the others.
+    Runs whose prompts are not yet decoded share one chunk, so they never stall the others.
     A failure ends only the run that it belongs to, and is left in that run's ``error``.
     """
-    proposals = []
+    proposals, behind = [], {}
     for run in runs:
         try:
-            if run.result is None and (proposal := _propose(decoder, run)):
-                proposals.append(proposal)
+            if run.result is None and _prepare(decoder, run):
+                if run.slot.logits is None:
+                    behind[run.slot] = run
+                elif proposal := _propose(decoder, run, run.slot.logits):
+                    proposals.append(proposal)
         except LoomError as error:
             run.fail(error)
+    if behind:
+        proposals += _fill_and_propose(decoder, behind)
+        proposals.sort(key=lambda proposal: proposal.run.slot.index)
     if not proposals:
         return
     slots, tokens = [], []
@@ -46,12 +53,8 @@ def advance(decoder: Decoder, runs: Sequence[Run]) -> None:
         for slot in (proposal.run.slot, *proposal.run.followers):
             slots.append(slot)
             tokens.append(proposal.token)
-    try:
-        decoder.push(slots, tokens)
-    except LoomError as error:
-        for proposal in proposals:
-            proposal.run.fail(own_copy(error))
-        return
+    if failures := decoder.push(slots, tokens):
+        proposals = [proposal for proposal in proposals if _survives(proposal.run, failures)]
     for proposal in proposals:
         proposal.run.progress, proposal.run.stop = proposal.progress, proposal.stop
         proposal.run.events.append(proposal.event)
@@ -68,21 +71,48 @@ def finish_all(decoder: Decoder, runs: Sequence[Run]) -> None:
             run.end("cancelled")
 
 
-def _propose(decoder: Decoder, run: Run) -> Proposal | None:
-    """Draw the next token, or end the run, or decode one more chunk of its prompt."""
+def _prepare(decoder: Decoder, run: Run) -> bool:
+    """End the run, or make its slot ready for another token."""
     slot, request, cancel = run.slot, run.request, run.limits.cancel
     if finish := _limit(run) or (
         "cancelled" if run.halted or (cancel and cancel.cancelled) else None
     ):
         run.end(finish)
-        return None
+        return False
+    if not run.begun:
+        run.begin()
     if request.keep and len(slot) >= decoder.allocation.context:
         run.make_room(*request.keep)
-    if slot.logits is None:
-        decoder.fill({slot: len(slot) - 1})
-    if (raw := slot.logits) is None or (cancel and cancel.cancelled):
-        return None
+    return not slot.captures or decoder.review(slot, cancel)
 
+
+def _fill_and_propose(decoder: Decoder, behind: dict[Slot, Run]) -> Iterator[Proposal]:
+    failures = decoder.fill({slot: len(slot) - 1 for slot in behind}).failures
+    for slot, run in behind.items():
+        cancelled = run.limits.cancel and run.limits.cancel.cancelled
+        try:
+            if slot in failures:
+                raise own_copy(failures[slot])
+            if slot.logits is not None and not cancelled:
+                yield from filter(None, [_propose(decoder, run, slot.logits)])
+        except LoomError as error:
+            run.fail(error)
+
+
+def _survives(run: Run, failures: Failures) -> bool:
+    """If one of a run's slots could not take its token, the run fails and none keeps it."""
+    slots = (run.slot, *run.followers)
+    if not (errors := [failures[slot] for slot in slots if slot in failures]):
+        return True
+    for slot in slots:
+        slot.truncate(len(slot) - (slot not in failures))
+    run.fail(own_copy(errors[0]))
+    return False
+
+
+def _propose(decoder: Decoder, run: Run, raw: Logits) -> Proposal | None:
+    """Draw the next token, or end the run at an end token."""
+    slot, request = run.slot, run.request
     logits, progress = raw, run.progress
     dropped = (len(progress.dropped), request.keep[0]) if request.keep else ()
     position = Position(slot.history, len(request.prompt), request.randomness, *dropped)
@@ -102,7 +132,17 @@ def _propose(decoder: Decoder, run: Run) -> Proposal | None:
     logprob = None if count is None else measures.logprob(raw, draw.token, count)
     metrics, surprisals = _measure(run, raw, draw, position)
     event = Event(draw.token, piece, len(slot), text, logprob, metrics)
-    after = Progress(len(slot) + 1, stages, sampler, held, surprisals, progress.dropped, progress)
+    after = Progress(
+        len(slot) + 1,
+        stages,
+        sampler,
+        held,
+        surprisals,
+        progress.dropped,
+        progress,
+        None,
+        progress.lost,
+    )
     return Proposal(run, draw.token, event, after, stop)
 
 

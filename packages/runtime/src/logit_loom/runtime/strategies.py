@@ -20,6 +20,7 @@ from .branch import Branch
 from .generation import Generation
 from .request import Options
 from .search import substream
+from .steering import read_steering
 from .stream import drain
 
 
@@ -99,13 +100,13 @@ def heal(branch: Branch, **options: Unpack[Options]) -> Generation:
     longer = {token for token in every if piece(token).startswith(piece(last))} - controls
     mask = MaskAt(allowed=FrozenDict({0: AllowOnly([last, *longer])}))
     options["transforms"] = [mask, *_stages(options)]
-    before, stream = branch._last, None
+    before, trail, stream = branch._last, branch._slot.trail, None
     branch.rewind(1)
     try:
         return drain(stream := branch.stream(**options))
     finally:
         if not (stream and stream._run.events):  # Nothing took its place, so the token comes back.
-            branch._slot.replace(history)
+            branch._slot.replace(history, trail)
             branch._last = before
 
 
@@ -118,6 +119,8 @@ def guide(branch: Branch, negative: Prompt, scale: float, **options: Unpack[Opti
     scale = checks.number("scale", scale, -1e3, 1e3)
     _require_no_keep(branch, options, "guidance")
     with branch.fork() as other:
+        options["steering"] = own = read_steering(branch._pool.model, options.get("steering")).items
+        other.steer(*own)
         other.replace(negative, cancel=options.get("cancel"))
 
         def guidance(step: Step) -> None:
