@@ -4,14 +4,16 @@ from collections import Counter
 
 from rich.console import Console
 
-from logit_loom.core import Dry, LoomError, Receipt, Sampling
-from logit_loom.runtime import Checkpoint, Loom
+from logit_loom.core import ControlVector, Dry, LoomError, Receipt, Sampling, Site
+from logit_loom.runtime import Checkpoint, Each, Loom
 from logit_loom.transforms import Ban, Event, Stage, Step
 
 from .environment import ROOT, STATE
 from .small_model import small_model
 
 PROMPT = "The creature opened its eyes and"
+CAFE = "I went to the new cafe yesterday, and it was"
+SUBJECTS = "The film was", "My day has been", "The food here is"
 SAMPLING = Sampling(temperature=0.8, top_k=40, dry=Dry(), seed=7)
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -85,14 +87,25 @@ def main() -> None:
             for out in session.generate_many(forks, max_tokens=16, sampling=SAMPLING):
                 console.print(repr(out.text))
 
-        heading("5. Input that would abort the engine is an error, and the model goes on.")
+        heading("5. Read hidden states, train a vector on them, and steer at three strengths.")
+        praise = [f"{subject} {word}" for subject in SUBJECTS for word in ("wonderful", "lovely")]
+        blame = [f"{subject} {word}" for subject in SUBJECTS for word in ("terrible", "awful")]
+        vector = loom.train_vector(praise, blame, Site("residual", 20))
+        strengths = -1.5, 0, 1.5
+        sweep = Each(ControlVector(vector, strength) for strength in strengths)
+        console.print(CAFE, style="dim")
+        outs = loom.complete_many([CAFE] * 3, max_tokens=14, steering=sweep)
+        for strength, out in zip(strengths, outs, strict=True):
+            console.print(f"{strength:+.1f} {out.text!r}")
+
+        heading("6. Input that would abort the engine is an error, and the model goes on.")
         for prompt in ([10**6], "\x04"):
             try:
                 loom.complete(prompt)
             except LoomError as error:
                 console.print(f"{prompt!r} -> {type(error).__name__}: {error}")
 
-        heading("6. The receipt of 2 says what ran, and runs again.")
+        heading("7. The receipt of 2 says what ran, and runs again.")
         receipt.save(path := STATE / "demo-receipt.json")
         console.print(f"model       sha256 {receipt.identity.model}")
         console.print(f"sampling    {receipt.to_dict()['sampling']}")

@@ -13,7 +13,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 from tokenizers import Regex, normalizers, pre_tokenizers, processors
 
-from logit_loom.core import GgufHeader, InvalidInput, Unsupported, file_digest
+from logit_loom.core import GgufHeader, Incompatible, InvalidInput, Lora, Unsupported, file_digest
 from logit_loom.models import convert
 from logit_loom.runtime import Loom
 
@@ -217,3 +217,59 @@ def test_an_existing_target_is_kept_unless_asked(folder, tmp_path):
         convert(folder, target)
     assert target.read_text() == "mine"
     assert GgufHeader(convert(folder, target, overwrite=True)).tensors
+
+
+def save_adapter(base, folder, **options):
+    """A PEFT adapter with random factors. Gives the log-probabilities that PEFT computes."""
+    import peft
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model = peft.get_peft_model(model, peft.LoraConfig(**options))
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for name, weights in model.named_parameters():
+            if "lora_" in name:
+                weights.normal_(0, 0.1, generator=generator)
+        model.save_pretrained(folder, save_embedding_layers="embed_tokens" in str(options))
+        logprobs = model(torch.tensor([TOKENS])).logits[0].log_softmax(-1)
+    return logprobs[range(len(TOKENS) - 1), TOKENS[1:]].numpy()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"r": 1, "lora_alpha": 3, "target_modules": "all-linear"}),
+        ("llama", {"r": 4, "target_modules": ["embed_tokens", "lm_head", "k_proj"]}),
+        (
+            "qwen2",
+            {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"q_proj": 5}},
+        ),
+    ],
+)
+def test_a_converted_adapter_computes_what_peft_does(tmp_path, kind, options):
+    save(base := tmp_path / "base", kind)
+    expected = save_adapter(base, tmp_path / "adapter", **options)
+    model = convert(base, tmp_path / "model.gguf", type="f32")
+    adapter = convert(tmp_path / "adapter", tmp_path / "adapter.gguf", base=model)
+    with Loom.load(model, threads=1) as loom:
+        np.testing.assert_allclose(loom.score(TOKENS, steering=Lora(adapter)), expected, atol=0.02)
+        assert abs(loom.score(TOKENS) - expected).max() > 0.2
+    found_by_itself = convert(tmp_path / "adapter", tmp_path / "again.gguf")
+    assert file_digest(found_by_itself) == file_digest(adapter)
+
+
+def test_adapters_that_do_not_convert(folder, tmp_path):
+    save_adapter(folder, adapter := tmp_path / "adapter", r=2)
+    save(other := tmp_path / "other", hidden_size=32)
+    with pytest.raises(Incompatible, match="for another model"):
+        convert(adapter, tmp_path / "a.gguf", base=other)
+    config = json.loads((path := adapter / "adapter_config.json").read_text())
+    for change, error, match in [
+        ({"use_dora": True}, Unsupported, "use_dora"),
+        ({"modules_to_save": ["lm_head"]}, Unsupported, "modules_to_save"),
+        ({"peft_type": "IA3"}, Unsupported, "only LORA"),
+        ({"base_model_name_or_path": "some/model"}, InvalidInput, "some/model.*--base"),
+    ]:
+        path.write_text(json.dumps(config | change))
+        with pytest.raises(error, match=match):
+            convert(adapter, tmp_path / "a.gguf")

@@ -29,14 +29,16 @@ class _Context:
         self._model, self._context = model, context
         self.close = context.close
 
-    def __getattr__(self, name):
+    def __getattr__(self, method):
+        name = method.removesuffix("_tapped")
+
         def call(*arguments):
             model = self._model
             model.calls.append((name, arguments))
             model.before(name, arguments)
             if name == "truncate" and not model.truncates:
                 return False
-            result = getattr(self._context, name)(*arguments)
+            result = getattr(self._context, method)(*arguments)
             model.after(name, arguments)
             return model.result(name, arguments, result)
 

@@ -99,15 +99,25 @@ def verify(
 
 @app.command()
 def convert(
-    source: Annotated[Path, typer.Argument(help="A llama, qwen2 or qwen3 safetensors folder.")],
+    source: Annotated[
+        Path, typer.Argument(help="A llama, qwen2 or qwen3 folder, or a PEFT adapter for one.")
+    ],
     target: Annotated[Path, typer.Argument(help="The GGUF file to write.")],
-    weights: Annotated[str, typer.Option("--type", help="f32, f16 or q8_0.")] = "q8_0",
+    weights: Annotated[
+        str | None,
+        typer.Option("--type", help="f32, f16 or q8_0. Default: q8_0, or f32 for an adapter."),
+    ] = None,
+    base: Annotated[
+        str | None,
+        typer.Option(help="An adapter's model: a GGUF file, a folder or a profile's id."),
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the target.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Convert a Hugging Face model to GGUF."""
+    """Convert a Hugging Face model or LoRA adapter to GGUF."""
+    kind: Any = weights
     with progress() as update:
-        models.convert(source, target, type=weights, overwrite=overwrite, progress=update)  # type: ignore[arg-type]
+        models.convert(source, target, type=kind, base=base, overwrite=overwrite, progress=update)
     if as_json:
         write_json({"path": str(target), "sha256": file_digest(target)})
     else:

@@ -19,7 +19,7 @@ Positions: TypeAlias = (
 def as_scope(name: str, value: Positions) -> Scope:
     if isinstance(value, str):
         checks.one_of(name, value, ("all", "prompt", "generated"))
-        return value  # type: ignore[return-value]
+        return value
     listed = (value,) if is_single(value) else checks.sequence(name, value, MAX_POSITIONS)  # type: ignore[arg-type]
     chosen = tuple(checks.integer("a position", at, -(2**31), 2**31) for at in listed)
     if not chosen or len(set(chosen)) < len(chosen):

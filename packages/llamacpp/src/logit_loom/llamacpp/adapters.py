@@ -78,6 +78,9 @@ class AdapterStore:
             raise InvalidInput(f"{lora.path} is a GGUF file, but not a LoRA adapter")
         if (theirs := header.get("general.architecture")) != ours:
             raise Incompatible(f"{lora.path} is for a {theirs} model, and this one is {ours}")
+        blocks = self._source.header.get(key := f"{ours}.block_count")
+        if header.get(key, blocks) != blocks:
+            raise Incompatible(f"{lora.path} is for a model of {header[key]} blocks, not {blocks}")
         if "adapter.alora.invocation_tokens" in header:
             raise Unsupported(f"{lora.path} is an activated LoRA, which waits for its own tokens")
         alpha = header.get("adapter.lora.alpha", 0.0)

@@ -1,6 +1,5 @@
 """A llama.cpp context. Every argument is checked here, since the engine aborts on a bad one."""
 
-import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +26,7 @@ from .adapters import AdapterStore
 from .batch import Batch, read_floats
 from .engine import Handle, Owner, api, recent_errors, uninterrupted
 from .opening import new_context
+from .states import load_state, save_state
 from .tapping import Splitting, Tapper
 
 
@@ -41,7 +41,9 @@ class Shared(NamedTuple):
 
 class LlamaContext:
     def __init__(self, shared: Shared, info: ModelInfo, allocation: Allocation) -> None:
-        handle = new_context(shared.model, info, allocation)
+        self._tapper = Tapper(info.topology) if allocation.attention else None
+        hook = {"cb_eval": self._tapper.hook.pointer} if self._tapper else {}
+        handle = new_context(shared.model, info, allocation, **hook)
         self._memory = api.llama_get_memory(handle)
         if not self._memory or not api.llama_get_causal_attn(handle):
             raise Unsupported(
@@ -55,12 +57,13 @@ class LlamaContext:
         self._allocation = allocation
         self._vocabulary_size = info.vocabulary_size
         self._window = info.topology.sliding_window
+        hidden = () if allocation.attention else ("attention_weights",)
+        self._visible = {site for site in info.topology.sites if site.kind not in hidden}
         self._separate = allocation.exact or allocation.attention
         hybrid = api.llama_model_is_hybrid(shared.model)
         recurrent = api.llama_model_is_recurrent(shared.model)
         self._recurrent = hybrid or recurrent
         self._splitting = Splitting(self._separate or self._recurrent, self._separate or recurrent)
-        self._tapper: Tapper | None = None
         self._lock = threading.Lock()
         self._lengths: dict[int, int] = {}  # As the last decode left them, to save asking.
 
@@ -86,9 +89,7 @@ class LlamaContext:
             context, lengths, self._lengths = self._owner.get(), self._lengths, {}
             wanted = self._check(rows, lengths)
             if self._tapper:
-                self._tapper.forget()
-                with uninterrupted():
-                    self._batch.process(context, rows)
+                self._tapper.pass_by(context, self._batch, rows)
             else:
                 self._batch.process(context, rows)
             self._lengths = lengths
@@ -101,65 +102,61 @@ class LlamaContext:
 
     def decode_tapped(self, rows: Sequence[Row], tap: Tap) -> Logits:
         with self._claim():
-            cropped, lengths, self._lengths = self._shared.get().cropped, self._lengths, {}
+            self._owner.get()
+            lengths, self._lengths = self._lengths, {}
             wanted = self._check(rows, lengths)
-            parts = list(self._splitting.split(rows))
-            extra: set[int] = set()
-            for site, needed in tap.sites.items():
-                self._info.topology.shape(site)
-                if site.kind == "attention_weights" and not self._allocation.attention:
-                    raise Unsupported("attention weights need a session with attention=True")
-                if site in cropped:
-                    extra.update(needed)
-            shown = (
-                [
-                    row._replace(wants_logits=True) if n in extra else row
-                    for n, row in enumerate(rows)
-                ]
-                if extra
-                else rows
-            )
-            self._require_room(more := sum(row.wants_logits for row in shown))
-            tapper = self._tapper or self._reopen()
-            context = self._owner.get()
+            parts = list(self._splitting.split(rows)) if len(rows) > 1 else [(0,)]
+            widened = self._widened(rows, tap)
+            tapper, context = self._tapper or self._reopen(), self._owner.get()
 
-            def run(rows: Sequence[Row], read: bool) -> list[Logits]:
-                logits = []
+            def run(rows: Sequence[Row]) -> Iterator[int]:
                 for part in parts:
                     members = [rows[index] for index in part]
                     tapper.process(context, self._batch, members, part, tap)
-                    if read:
-                        logits.append(self._logits(context, sum(r.wants_logits for r in members)))
-                return logits
+                    yield sum(row.wants_logits for row in members)
 
-            if more > wanted and not wanted:
-                run(shown, read=False)
-                logits = [self._logits(context, 0)]
+            if widened and not wanted:
+                logits = [self._logits(context, 0) for _ in run(widened)]
             else:
-                if more > wanted:
-                    # Computing more rows of the last block could change how the others round.
+                if widened:  # More rows in the last block could change how the others round.
                     undo = self._undo(context, rows)
-                    run(shown, read=False)
+                    list(run(widened))
                     undo()
-                logits = run(rows, read=True)
+                logits = [self._logits(context, count) for count in run(rows)]
             self._lengths = lengths
         if len(logits) == 1:
             return logits[0]
         order = [index for part in parts for index in part if rows[index].wants_logits]
         return np.concatenate(logits)[np.argsort(order)]
 
+    def _widened(self, rows: Sequence[Row], tap: Tap) -> list[Row] | None:
+        """The rows with logits wanted of more, if only that brings them to the tap's sites."""
+        cropped, extra = self._shared.get().cropped, set[int]()
+        for site in tap.sites.keys() - self._visible:
+            self._info.topology.shape(site)
+            raise Unsupported("attention weights need an allocation with attention=True")
+        for site in cropped.intersection(tap.sites):
+            extra.update(tap.sites[site])
+        if not extra or all(rows[index].wants_logits for index in extra):
+            return None
+        widened = [
+            row._replace(wants_logits=True) if n in extra else row for n, row in enumerate(rows)
+        ]
+        self._require_room(sum(row.wants_logits for row in widened))
+        return widened
+
     def _undo(self, context: Handle, rows: Sequence[Row]) -> Callable[[], None]:
         """A function that takes these rows back, once they have been decoded."""
         starts = {row.branch: row.position for row in reversed(rows)}
         partial = api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
         states = {
-            b: _save(context, b, partial) for b, at in starts.items() if self._recurrent and at
+            b: save_state(context, b, partial) for b, at in starts.items() if self._recurrent and at
         }
 
         def undo() -> None:
             for branch, start in starts.items():
                 if branch in states:
-                    _load(context, branch, states[branch], partial)
+                    load_state(context, branch, states[branch], partial)
                 if not api.llama_memory_seq_rm(self._memory, branch, start or -1, -1):
                     raise BackendError(f"llama.cpp could not take rows back: {recent_errors()}")
 
@@ -171,19 +168,19 @@ class LlamaContext:
         Being asked about every node costs a few percent, so a context starts without it.
         """
         tapper, adapter = Tapper(self._info.topology), self._owner.get().adapter
+        model, pointer = self._shared.get().model, tapper.hook.pointer
+        # Saved whole, branches go on sharing their cells. But a sliding window that is restored
+        # whole puts its next tokens in its oldest cells, and so out of order.
+        held = filter(self._length, range(self._allocation.branches))
         with uninterrupted():
-            size = api.llama_state_get_size(self._owner.get())
-            state = (ctypes.c_uint8 * size)()
-            if api.llama_state_get_data(self._owner.get(), state, size) != size:
-                raise BackendError(f"llama.cpp could not save a context: {recent_errors()}")
-            model = self._shared.get().model
+            states = {
+                b: save_state(self._owner.get(), b) for b in (held if self._window else [None])
+            }
             self._owner.close()  # First, so that there is never need of room for two.
             try:
-                handle = new_context(
-                    model, self._info, self._allocation, cb_eval=tapper.hook.pointer
-                )
-                if api.llama_state_set_data(handle, state, size) != size:
-                    raise BackendError(recent_errors())
+                handle = new_context(model, self._info, self._allocation, cb_eval=pointer)
+                for branch, state in states.items():
+                    load_state(handle, branch, state)
                 self._batch = Batch(handle)
                 if adapter:
                     self._batch.adapt(handle, *adapter)
@@ -249,27 +246,13 @@ class LlamaContext:
 
     def save(self, branch: int) -> bytes:
         with self._using(branch) as context:
-            return _save(context, branch)
+            return save_state(context, branch)
 
     def load(self, branch: int, state: bytes) -> None:
         with self._using(branch) as context:
             api.llama_memory_seq_rm(self._memory, branch, -1, -1)
-            _load(context, branch, state)
+            load_state(context, branch, state)
 
     def close(self) -> None:
         self._owner.close()
         self._shared.close()
-
-
-def _save(context: Handle, branch: int, flags: int = 0) -> bytes:
-    size = api.llama_state_seq_get_size_ext(context, branch, flags)
-    buffer = (ctypes.c_uint8 * size)()
-    if api.llama_state_seq_get_data_ext(context, buffer, size, branch, flags) != size:
-        raise BackendError(f"llama.cpp could not save a branch: {recent_errors()}")
-    return bytes(buffer)
-
-
-def _load(context: Handle, branch: int, state: bytes, flags: int = 0) -> None:
-    data = ctypes.cast(state, ctypes.POINTER(ctypes.c_uint8))  # type: ignore[arg-type]
-    if not api.llama_state_seq_set_data_ext(context, data, len(state), branch, flags):
-        raise BackendError(f"llama.cpp could not load a branch: {recent_errors()}")

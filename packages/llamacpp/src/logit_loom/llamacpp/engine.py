@@ -102,11 +102,10 @@ def binaries() -> tuple[str, ...]:
 
 
 @contextmanager
-def uninterrupted(unless: Callable[[], bool] = bool) -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     """Put off Ctrl-C until the block ends, and forget the engine's earlier complaints.
 
     A call that logs runs Python callbacks, where a KeyboardInterrupt would be printed and lost.
-    ``unless`` tells when it is safe to raise one all the same.
     """
     recent_errors()
     handler = signal.getsignal(signal.SIGINT)
@@ -114,7 +113,7 @@ def uninterrupted(unless: Callable[[], bool] = bool) -> Iterator[None]:
         yield
         return
     caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *args: handler(*args) if unless() else caught.append(args))
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
     try:
         yield
     finally:

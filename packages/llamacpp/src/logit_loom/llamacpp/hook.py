@@ -1,69 +1,82 @@
 """The engine's evaluation callback, made safe to write Python in."""
 
 import ctypes
-from collections.abc import Callable, Container
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
 
-from .engine import api, uninterrupted
+from .engine import api
 from .graph import Graph
 
-# Without the last argument, the user data, which would be converted a thousand times a token.
-_Callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_bool)
+# Only the first argument, the node. The others would be converted a thousand times a token.
+_Callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_size_t)
+
+_NEXT_DECODE = 0
+
+
+@dataclass
+class _Decode:
+    begin: Callable[[Graph], Iterable[int]] | None = None
+    reach: Callable[[int], None] | None = None
+    error: BaseException | None = None
 
 
 class Hook:
-    """The engine asks about every node, and stops after computing each that is wanted.
+    """The engine asks about every node. After a yes it computes that node and calls once more.
 
-    An exception cannot cross the engine, so it is kept until the decode has returned.
+    The callback resumes a generator. That is cheaper than calling a function, and all of it lies
+    inside a ``try``, so not even Ctrl-C can raise where ctypes would print the exception and go on.
     """
 
     def __init__(self) -> None:
-        state = self._state = _State()
-
-        def on_node(address: int, asking: bool) -> bool:
-            if asking and not state.begin:
-                return address in state.wanted
-            return state.call(address, asking)
-
-        self.pointer = ctypes.cast(_Callback(on_node), api.ggml_backend_sched_eval_callback)
+        self._decode = _Decode()
+        self._answers = _answers(self._decode)
+        next(self._answers)
+        self.pointer = ctypes.cast(
+            _Callback(self._answers.send), api.ggml_backend_sched_eval_callback
+        )
 
     def run(
         self,
-        decode: Callable[[], None],
-        begin: Callable[[Graph], Container[int]],
-        reach: Callable[[int], None],
+        process: Callable[[], None],
+        begin: Callable[[Graph], Iterable[int]] | None = None,
+        reach: Callable[[int], None] | None = None,
     ) -> None:
         """Decode. ``begin`` gives the addresses of the nodes at which to call ``reach``."""
-        state = self._state
+        decode = self._decode
         try:
-            with uninterrupted(unless=lambda: state.guarded):
-                state.begin, state.reach = begin, reach
-                decode()
+            decode.begin, decode.reach = begin, reach
+            self._answers.send(_NEXT_DECODE)
+            process()
         finally:
-            error, state.error = state.error, None
-            state.begin, state.reach, state.wanted = None, None, ()
+            error, decode.begin, decode.reach, decode.error = decode.error, None, None, None
         if error:
             raise error
 
 
-class _State:
-    __slots__ = ("begin", "error", "guarded", "reach", "wanted")
-
-    def __init__(self) -> None:
-        self.begin: Callable[[Graph], Container[int]] | None = None
-        self.reach: Callable[[int], None] | None = None
-        self.wanted: Container[int] = ()
-        self.error: BaseException | None = None
-        self.guarded = False
-
-    def call(self, address: int, asking: bool) -> bool:
+def _answers(decode: _Decode) -> Generator[bool, int, None]:
+    idle = frozenset([_NEXT_DECODE])
+    computed = False  # Whether the engine is waiting to hear that it may go on.
+    while True:
         try:
-            self.guarded = True
-            if begin := self.begin:
-                self.begin, self.wanted = None, begin(Graph(address))
-            elif self.reach:
-                self.reach(address)
-            self.guarded = False
+            stops = idle
+            answer, computed = computed, False
+            address = yield answer
+            while True:
+                while address not in stops:
+                    address = yield False
+                if address == _NEXT_DECODE:
+                    stops = idle
+                    address = yield False
+                    if decode.begin and address != _NEXT_DECODE:
+                        stops = idle.union(decode.begin(Graph(address)))
+                    continue
+                computed = True
+                yield True
+                if decode.reach:
+                    decode.reach(address)
+                computed = False
+                address = yield True
+        except GeneratorExit:
+            return
         except BaseException as error:
-            self.guarded = False
-            self.begin, self.error, self.wanted = None, error, ()
-        return not asking or address in self.wanted
+            decode.error = error

@@ -42,7 +42,7 @@ def look(
     batch = Batch(context)
     if adapter:
         batch.adapt(context, adapter, 1.0)
-    hook.run(lambda: batch.process(context, rows), begin, lambda address: None)
+    hook.run(lambda: batch.process(context, rows), begin)
     api.llama_synchronize(context)
 
 

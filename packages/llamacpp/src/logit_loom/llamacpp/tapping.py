@@ -61,9 +61,10 @@ class Tapper:
         self._stops: dict[int, _Stop] = {}
         self._found_for: tuple[int, tuple[Site, ...]] | None = None
 
-    def forget(self) -> None:
-        """The engine may have built another graph since the last call."""
+    def pass_by(self, context: Handle, batch: Batch, rows: Sequence[Row]) -> None:
+        """Decode with no stop. The engine may build another graph unseen."""
         self._found_for = None
+        self.hook.run(lambda: batch.process(context, rows))
 
     def process(
         self, context: Handle, batch: Batch, rows: Sequence[Row], indices: Sequence[int], tap: Tap
@@ -92,7 +93,9 @@ class Tapper:
                 get(address, _address_of(values), 0, values.nbytes)
                 edited = visit(site, indices if shape[0] == len(rows) else outputs, values)
                 if edited is not None:
-                    self._write(address, _checked(site, edited, shape))
+                    self._write(
+                        address, values if edited is values else _checked(site, edited, shape)
+                    )
 
         self.hook.run(lambda: batch.process(context, rows), begin, reach)
         if len(reached) != len(tap.sites):
@@ -114,7 +117,7 @@ class Tapper:
             yield node.address, _Stop(site, node, shape)
 
     def _write(self, address: int, values: np.ndarray) -> None:
-        self._set(address, values.ctypes.data, 0, values.nbytes)
+        self._set(address, _address_of(values), 0, values.nbytes)
 
     def _visit_attention(
         self, site: Site, node: Node, rows: Sequence[Row], indices: Sequence[int], tap: Tap
@@ -131,6 +134,8 @@ class Tapper:
             (cells,) = np.isfinite(mask[branch, 0, line]).nonzero()
             # A branch's own cache is in order, but a restored window starts at its first cell.
             shift = row.position - cells[-1] if self._topology.sliding_window else 0
+            if shift and cells[-1] - cells[0] >= len(cells):
+                raise BackendError(f"the cache behind {site} is out of order")
             places.append((weights[branch, :, line], cells, cells + shift))
             values[n][:, cells + shift] = weights[branch, :, line][:, cells]
         if (edited := tap.visit(site, indices, values)) is not None:
@@ -146,6 +151,6 @@ def _address_of(values: np.ndarray) -> object:
 
 
 def _checked(site: Site, edited: Hidden, shape: tuple[int, ...]) -> np.ndarray:
-    if (values := np.ascontiguousarray(edited, np.float32)).shape != shape:
+    if (values := np.array(edited, np.float32, order="C")).shape != shape:
         raise BackendError(f"the tap gave rows of shape {values.shape} at {site}, not {shape}")
     return values

@@ -167,8 +167,8 @@ def take_checkpoint(
         tensors={name: _digest(tensor) for name, tensor in tensors.items()},
         **about,
     )
-    live = (last.request, last.progress) if last else (None, None)
-    return Checkpoint(header, tensors, (*live, slot.trail))
+    live = (last.request, last.progress, slot.trail) if last else (None, None, slot.trail)
+    return Checkpoint(header, tensors, live)
 
 
 def unpack(

@@ -8,7 +8,18 @@ from typing import cast
 
 import numpy as np
 
-from logit_loom.core import AdaptableContext, Allocation, Context, Lora, Row, TextModel, Unsupported
+from logit_loom.core import (
+    AdaptableContext,
+    Allocation,
+    Context,
+    Lora,
+    Row,
+    Site,
+    Tap,
+    TappableContext,
+    TextModel,
+    Unsupported,
+)
 from logit_loom.core.files import Memo
 
 # An engine picks its matrix kernel by the number of rows, and the kernels round differently. In
@@ -25,7 +36,9 @@ _log = logging.getLogger("logit_loom.runtime")
 def exact_batch(model: TextModel, adapters: Sequence[Lora] = ()) -> int:
     """The largest batch at which this model is exact. It is probed once, and remembered."""
     info = model.info
-    memo = Memo("exactness", info.identity, info.placement, BATCHES, *(a.sha256 for a in adapters))
+    memo = Memo(
+        "exact-batch", info.identity, info.placement, BATCHES, *(a.sha256 for a in adapters)
+    )
     if (verdict := memo.read()) is None:
         _log.info("probing whether this model is exact; this happens once")
         exact = (size for size in BATCHES if _holds(model, adapters, size))
@@ -42,14 +55,32 @@ def exact_batch(model: TextModel, adapters: Sequence[Lora] = ()) -> int:
 def _holds(model: TextModel, adapters: Sequence[Lora], batch: int) -> bool:
     length = min(_LENGTH, model.info.trained_context)
     tokens = np.random.default_rng(0).integers(model.info.vocabulary_size, size=length).tolist()
+    residuals = [site for site in model.info.topology.sites if site.kind == "residual"]
+    site = residuals[-1] if residuals else None
     with closing(model.open(Allocation(length, 4, batch, exact=True))) as context:
         if adapters:
             cast(AdaptableContext, context).adapt(adapters)
-        return all(np.array_equal(one, other) for one, other in _pairs(context, tokens, batch))
+        return all(
+            np.array_equal(one, other) for one, other in _pairs(context, site, tokens, batch)
+        )
+
+
+def _decode(context: Context, site: Site | None, rows: list[Row]) -> list[np.ndarray]:
+    """Each line of logits, followed by that row's last residual.
+
+    Quantised weights round their input, which hides a last-bit difference for all but a few rows.
+    """
+    if site is None:
+        return list(context.decode(rows))
+    seen: dict[int, np.ndarray] = {}
+    tap = Tap({site: ()}, lambda _, indices, values: seen.update(zip(indices, values, strict=True)))
+    logits = cast(TappableContext, context).decode_tapped(rows, tap)
+    wanted = (seen[index] for index, row in enumerate(rows) if row.wants_logits)
+    return [np.append(line, residual) for line, residual in zip(logits, wanted, strict=True)]
 
 
 def _pairs(
-    context: Context, tokens: list[int], batch: int
+    context: Context, site: Site | None, tokens: list[int], batch: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Logits that must be equal, lazily, so that a model that fails does so early."""
 
@@ -59,7 +90,9 @@ def _pairs(
     def decode(*spans: list[Row]) -> list[np.ndarray]:
         """The logits of the first span, which is decoded behind the others."""
         mixed = [row for span in reversed(spans) for row in span]
-        calls = (context.decode(mixed[at : at + batch]) for at in range(0, len(mixed), batch))
+        calls = (
+            _decode(context, site, mixed[at : at + batch]) for at in range(0, len(mixed), batch)
+        )
         lines = [line for logits in calls for line in logits]
         return lines[len(lines) - sum(row.wants_logits for row in spans[0]) :]
 

@@ -1,5 +1,6 @@
 """One decode's edits and captures."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -105,7 +106,8 @@ class Pass:
                 if isinstance(edit, Apply) and not edit.function:
                     (edit,) = self._supplies.complete([edit])  # type: ignore[assignment]
                 edit.apply(rows)
-                if not np.isfinite(rows).all():
+                # The first test starts up faster, and fails only for values past 1e19.
+                if not np.vdot(rows, rows) < math.inf and not np.isfinite(rows).all():
                     own = isinstance(edit, Apply)
                     name = getattr(edit, "name", type(edit).__name__)
                     message = f"the edit ({name}) left NaN or infinity at {site}"

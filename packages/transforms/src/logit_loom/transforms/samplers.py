@@ -60,11 +60,14 @@ class PlanSampler:
             (filters.min_p, plan.min_p, 0),
         ]
         self._filters = [(keep, value) for keep, value, off in every if value != off]
+        self._bare = not (plan.temperature or self._first_k or self._filters or plan.xtc)
         self.initial = mirostat.initial(plan.mirostat) if plan.mirostat else 0.0
 
     def draw(self, logits: Logits, position: Position, state: float) -> tuple[Draw, float]:
-        plan = self._plan
-        ids, logits = self._filter(self._penalise(logits, position.history), position)
+        plan, logits = self._plan, self._penalise(logits, position.history)
+        if self._bare and logits.item(token := int(logits.argmax())) > -np.inf:
+            return certain(token), state
+        ids, logits = self._filter(logits, position)
         if plan.temperature == 0:
             return certain(int(ids[logits.argmax()])), state
         shares = weights(logits, peak(logits), plan.temperature)

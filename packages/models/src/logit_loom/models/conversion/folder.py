@@ -48,9 +48,9 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def stored_tensors(folder: Path) -> dict[str, Stored]:
-    names = ["model.safetensors"]
-    if (index := folder / "model.safetensors.index.json").exists():
+def stored_tensors(folder: Path, stem: str = "model") -> dict[str, Stored]:
+    names = [f"{stem}.safetensors"]
+    if (index := folder / f"{stem}.safetensors.index.json").exists():
         names = sorted(set(read_json(index, _Index).weight_map.values()))
     found = {}
     for name in names:

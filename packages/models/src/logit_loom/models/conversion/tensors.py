@@ -12,6 +12,16 @@ from logit_loom.core import InvalidInput, Unsupported
 from .config import Config, rope_divisors
 from .folder import Stored
 
+PROJECTIONS = {
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+
 
 class Tensor(NamedTuple):
     name: str
@@ -25,13 +35,13 @@ def plan_tensors(config: Config, stored: dict[str, Stored]) -> list[Tensor]:
     if config.tie_word_embeddings:
         left.pop("lm_head.weight", None)
     planned = []
-    for source, name, shape in _expected(config):
+    for source, name, shape in expected_tensors(config):
         if (found := left.pop(source, None)) is None:
             raise InvalidInput(f"the weights lack the tensor {source}")
         if found.shape != shape:
             raise InvalidInput(f"{source} has shape {found.shape}; config.json implies {shape}")
         rotary = config.model_type == "llama" and (".attn_q." in name or ".attn_k." in name)
-        read = partial(_interleaved, found, config.head_size) if rotary else found.read
+        read = partial(interleaved, found, config.head_size) if rotary else found.read
         planned.append(Tensor(name, shape, read))
     if left:
         raise Unsupported(f"a {config.model_type} model has no place for the tensor {min(left)}")
@@ -41,7 +51,7 @@ def plan_tensors(config: Config, stored: dict[str, Stored]) -> list[Tensor]:
     return planned
 
 
-def _expected(config: Config) -> Iterator[tuple[str, str, tuple[int, ...]]]:
+def expected_tensors(config: Config) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     width, inner, head = config.hidden_size, config.intermediate_size, config.head_size
     queries, keys = config.num_attention_heads * head, config.kv_heads * head
     output_bias = config.attention_bias and config.model_type == "llama"
@@ -71,7 +81,7 @@ def _expected(config: Config) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         yield "lm_head.weight", "output.weight", (config.vocab_size, width)
 
 
-def _interleaved(stored: Stored, head_size: int) -> NDArray[np.float32]:
+def interleaved(stored: Stored, head_size: int) -> NDArray[np.float32]:
     """transformers rotates a head's two halves against each other; llama.cpp, adjacent pairs."""
     halves = stored.read().reshape(-1, 2, head_size // 2, *stored.shape[1:])
     return halves.swapaxes(1, 2).reshape(stored.shape)

@@ -1,0 +1,57 @@
+"""Seeded LoRA adapters, for any model."""
+
+from collections.abc import Callable
+from contextlib import closing
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from logit_loom.core import GgufHeader, checks
+from logit_loom.core.files import StrPath, as_path, atomic_write
+
+
+def seeded_adapter(
+    path: StrPath,
+    model: StrPath,
+    *,
+    rank: int = 4,
+    matrices: str = "blk.*.attn_[qv].weight",
+    strength: float = 0.5,
+    seed: int = 0,
+    edit: Callable[[gguf.GGUFWriter, dict[str, NDArray[np.float32]]], object] | None = None,
+) -> Path:
+    """Write a random adapter for the matrices of a GGUF model that match a glob.
+
+    Its product has about ``strength`` times the gain of a layer that keeps its input's size, and
+    its alpha is twice its rank. ``edit`` is as in ``tiny_model``.
+    """
+    header, rng = GgufHeader(model), np.random.default_rng(seed)
+    rank = checks.integer("rank", rank, 1, 1024)
+    writer = gguf.GGUFWriter(None, header["general.architecture"])
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 2.0 * rank)
+    tensors = {}
+    for name, tensor in header.tensors.items():
+        if len(tensor.shape) > 1 and fnmatchcase(name, matrices):
+            *experts, rows, columns = tensor.shape
+            a, b = (*experts, rank, columns), (*experts, rows, rank)
+            if name == "token_embd.weight":
+                a, b = (rows, rank), (columns, rank)
+            for part, shape, spread in (
+                ("a", a, columns**-0.5),
+                ("b", b, strength / 2 * rank**-0.5),
+            ):
+                tensors[f"{name}.lora_{part}"] = rng.normal(0, spread, shape).astype(np.float32)
+    if edit:
+        edit(writer, tensors)
+    for name, values in tensors.items():
+        writer.add_tensor(name, values)
+    with atomic_write(path) as temporary, closing(writer):
+        writer.write_header_to_file(temporary)
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    return as_path(path)
