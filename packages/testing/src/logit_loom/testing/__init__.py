@@ -1,5 +1,5 @@
 """Tiny seeded models, for testing on a real engine."""
 
-from .tiny import KINDS, tiny_model
+from .tiny import FULL_KINDS, KINDS, tiny_model
 
-__all__ = ["KINDS", "tiny_model"]
+__all__ = ["FULL_KINDS", "KINDS", "tiny_model"]

@@ -1,87 +1,122 @@
 """The metadata and the tensors of each kind of tiny model, as llama.cpp expects them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-import gguf
+from .vocabulary import SIZE
 
 Shapes = dict[str, tuple[int, ...]]
 
 HEADS, KV_HEADS, HEAD = 2, 1, 32
 
 
-def _attention(width: int, queries: int = HEADS * HEAD) -> Shapes:
+@dataclass(frozen=True)
+class Design:
+    architecture: str
+    blocks: list[Shapes]
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Metadata, without the architecture's prefix. What is not given here has a default."""
+    outer: Shapes | None = None
+    """The tensors outside the blocks, but for the embeddings. By default, a norm and a head."""
+    spreads: dict[str, float] = field(default_factory=dict)
+    """Tensors whose names contain one of these are drawn that many times wider."""
+
+
+def attention(width: int, heads: int = HEADS, kv_heads: int = KV_HEADS, gates: int = 0) -> Shapes:
     return {
         "attn_norm.weight": (width,),
-        "attn_q.weight": (queries, width),
-        "attn_k.weight": (KV_HEADS * HEAD, width),
-        "attn_v.weight": (KV_HEADS * HEAD, width),
-        "attn_output.weight": (width, HEADS * HEAD),
+        "attn_q.weight": ((heads + gates) * HEAD, width),
+        "attn_k.weight": (kv_heads * HEAD, width),
+        "attn_v.weight": (kv_heads * HEAD, width),
+        "attn_output.weight": (width, heads * HEAD),
     }
 
 
-def _feed_forward(width: int, *experts: int) -> Shapes:
-    suffix, inner = "_exps.weight" if experts else ".weight", 2 * width
+def feed_forward(width: int, *stack: int, suffix: str = "") -> Shapes:
     return {
-        f"ffn_gate{suffix}": (*experts, inner, width),
-        f"ffn_up{suffix}": (*experts, inner, width),
-        f"ffn_down{suffix}": (*experts, width, inner),
+        f"ffn_gate{suffix}.weight": (*stack, 2 * width, width),
+        f"ffn_up{suffix}.weight": (*stack, 2 * width, width),
+        f"ffn_down{suffix}.weight": (*stack, width, 2 * width),
     }
 
 
-def _norms(size: int, *names: str) -> Shapes:
-    return {f"{name}_norm.weight": (size,) for name in names}
+def experts(width: int, count: int) -> Shapes:
+    return {"ffn_gate_inp.weight": (count, width)} | feed_forward(width, count, suffix="_exps")
 
 
-def _dense(writer: gguf.GGUFWriter, width: int) -> list[Shapes]:
-    return [_attention(width) | _norms(width, "ffn") | _feed_forward(width)] * 2
+def expert_settings(width: int, count: int, used: int) -> dict[str, Any]:
+    return {
+        "expert_count": count,
+        "expert_used_count": used,
+        "expert_feed_forward_length": 2 * width,
+    }
 
 
-def _sliding_window(writer: gguf.GGUFWriter, width: int) -> list[Shapes]:
-    writer.add_sliding_window(16)
-    writer.add_sliding_window_pattern(2)
-    norms = _norms(width, "post_attention", "ffn", "post_ffw") | _norms(HEAD, "attn_q", "attn_k")
-    return [_attention(width) | norms | _feed_forward(width)] * 2
-
-
-def _mixture_of_experts(writer: gguf.GGUFWriter, width: int) -> list[Shapes]:
-    writer.add_expert_count(4)
-    writer.add_expert_used_count(2)
-    writer.add_expert_feed_forward_length(2 * width)
-    norms = _norms(width, "ffn") | _norms(HEAD, "attn_q", "attn_k")
-    return [
-        _attention(width) | norms | {"ffn_gate_inp.weight": (4, width)} | _feed_forward(width, 4)
-    ] * 2
-
-
-def _qwen35(writer: gguf.GGUFWriter, width: int) -> list[Shapes]:
-    keys, values, kernel = KV_HEADS * HEAD, HEADS * HEAD, 4
-    writer.add_rope_dimension_sections([4, 4, 8, 0])
-    writer.add_full_attention_interval(2)
-    writer.add_ssm_conv_kernel(kernel)
-    writer.add_ssm_inner_size(values)
-    writer.add_ssm_state_size(HEAD)
-    writer.add_ssm_time_step_rank(HEADS)
-    writer.add_ssm_group_count(KV_HEADS)
-    delta_net: Shapes = {
-        "attn_qkv.weight": (2 * keys + values, width),
+def delta_net(width: int, heads: int, key_heads: int) -> Shapes:
+    values, channels = heads * HEAD, (heads + 2 * key_heads) * HEAD
+    return {
+        "attn_qkv.weight": (channels, width),
         "attn_gate.weight": (values, width),
-        "ssm_conv1d.weight": (2 * keys + values, kernel),
-        "ssm_dt.bias": (HEADS,),
-        "ssm_a": (HEADS,),
-        "ssm_beta.weight": (HEADS, width),
-        "ssm_alpha.weight": (HEADS, width),
+        "ssm_conv1d.weight": (channels, 4),
+        "ssm_dt.bias": (heads,),
+        "ssm_a": (heads,),
+        "ssm_beta.weight": (heads, width),
+        "ssm_alpha.weight": (heads, width),
         "ssm_norm.weight": (HEAD,),
         "ssm_out.weight": (width, values),
     }
-    gated_attention = _attention(width, 2 * HEADS * HEAD) | _norms(HEAD, "attn_q", "attn_k")
-    common = _norms(width, "attn", "post_attention") | _feed_forward(width)
-    return [delta_net | common, gated_attention | common]
 
 
-# Each kind's architecture, and a function that adds its metadata and gives each block's tensors.
-ARCHITECTURES: dict[str, tuple[str, Callable[[gguf.GGUFWriter, int], list[Shapes]]]] = {
-    "dense": ("llama", _dense),
-    "sliding-window": ("gemma3", _sliding_window),
-    "mixture-of-experts": ("qwen3moe", _mixture_of_experts),
-    "qwen35": ("qwen35", _qwen35),
+def delta_net_settings(heads: int, key_heads: int, sections: list[int]) -> dict[str, Any]:
+    return {
+        "rope.dimension_sections": sections,
+        "full_attention_interval": 2,
+        "ssm.conv_kernel": 4,
+        "ssm.inner_size": heads * HEAD,
+        "ssm.state_size": HEAD,
+        "ssm.time_step_rank": heads,
+        "ssm.group_count": key_heads,
+    }
+
+
+def norms(size: int, *names: str) -> Shapes:
+    return {f"{name}_norm.weight": (size,) for name in names}
+
+
+def head(width: int) -> Shapes:
+    return {"output.weight": (SIZE, width)} | norms(width, "output")
+
+
+QK_NORMS = norms(HEAD, "attn_q", "attn_k")
+
+
+def _dense(width: int) -> Design:
+    return Design("llama", [attention(width) | norms(width, "ffn") | feed_forward(width)] * 2)
+
+
+def _sliding_window(width: int) -> Design:
+    sandwich = norms(width, "post_attention", "ffn", "post_ffw")
+    settings = {"attention.sliding_window": 16, "attention.sliding_window_pattern": 2}
+    block = attention(width) | sandwich | QK_NORMS | feed_forward(width)
+    return Design("gemma3", [block] * 2, settings)
+
+
+def _mixture_of_experts(width: int) -> Design:
+    block = attention(width) | norms(width, "ffn") | QK_NORMS | experts(width, 4)
+    return Design("qwen3moe", [block] * 2, expert_settings(width, 4, 2))
+
+
+def _qwen35(width: int) -> Design:
+    mixers = delta_net(width, HEADS, KV_HEADS), attention(width, gates=HEADS) | QK_NORMS
+    common = norms(width, "attn", "post_attention") | feed_forward(width)
+    settings = delta_net_settings(HEADS, KV_HEADS, [4, 4, 8, 0])
+    return Design("qwen35", [mixer | common for mixer in mixers], settings)
+
+
+PLAIN: dict[str, Callable[[int], Design]] = {
+    "dense": _dense,
+    "sliding-window": _sliding_window,
+    "mixture-of-experts": _mixture_of_experts,
+    "qwen35": _qwen35,
 }

@@ -1,5 +1,6 @@
 """Writing a tiny model."""
 
+import math
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -11,10 +12,14 @@ from numpy.typing import NDArray
 from logit_loom.core import InvalidInput, checks
 from logit_loom.core.files import StrPath, as_path, atomic_write
 
-from .architectures import ARCHITECTURES, HEAD, HEADS, KV_HEADS, Shapes
+from .architectures import HEAD, HEADS, KV_HEADS, PLAIN, Design, Shapes, head
+from .full import FULL
 from .vocabulary import END, SIZE, write_vocabulary
 
-KINDS = tuple(ARCHITECTURES)
+KINDS = tuple(PLAIN)
+"""One plain model for each way that an engine can keep its state."""
+FULL_KINDS = tuple(FULL)
+"""Models that use every operation of their architecture."""
 
 Tensors = dict[str, NDArray[np.float32]]
 
@@ -35,32 +40,20 @@ def tiny_model(
     and asks for BOS. ``edit`` may change the metadata and the float32 tensors before they are
     written.
     """
-    architecture, describe = ARCHITECTURES[checks.one_of("kind", kind, KINDS)]
+    describe = (PLAIN | FULL)[checks.one_of("kind", kind, KINDS + FULL_KINDS)]
     stored = checks.one_of("weights", weights, ("f32", "f16", "q8_0", "q4_0")).upper()
     if checks.integer("width", width, 32, 4096) % 32:
         raise InvalidInput(f"width must be a multiple of 32, not {width}")
-    writer = gguf.GGUFWriter(None, architecture)
-    blocks = describe(writer, width)
-    writer.add_context_length(2048)
-    writer.add_embedding_length(width)
-    writer.add_feed_forward_length(2 * width)
-    writer.add_block_count(len(blocks))
-    writer.add_head_count(HEADS)
-    writer.add_head_count_kv(KV_HEADS)
-    writer.add_key_length(HEAD)
-    writer.add_value_length(HEAD)
-    writer.add_layer_norm_rms_eps(1e-5)
+    design = describe(width)
+    writer = gguf.GGUFWriter(None, design.architecture)
+    _write_settings(writer, design, width)
     write_vocabulary(writer, sentencepiece)
-
-    shapes: Shapes = {"token_embd.weight": (SIZE, width), "output.weight": (SIZE, width)}
-    shapes["output_norm.weight"] = (width,)
-    shapes |= {f"blk.{n}.{name}": s for n, block in enumerate(blocks) for name, s in block.items()}
-    tensors = _draw(shapes, checks.integer("seed", seed, 0, 2**64 - 1))
+    tensors = _draw(design, width, checks.integer("seed", seed, 0, 2**64 - 1))
     if edit:
         edit(writer, tensors)
     for name, values in tensors.items():
-        small = values.ndim == 1 or "conv1d" in name or "gate_inp" in name
-        encoding = gguf.GGMLQuantizationType["F32" if small else stored]
+        small = values.ndim == 1 or any(part in name for part in ("conv1d", "gate_inp", ".bias"))
+        encoding = gguf.GGMLQuantizationType["F32" if small or values.shape[-1] % 32 else stored]
         writer.add_tensor(name, gguf.quantize(values, encoding), raw_dtype=encoding)
     with atomic_write(path) as temporary, closing(writer):
         writer.write_header_to_file(temporary)
@@ -69,12 +62,39 @@ def tiny_model(
     return as_path(path)
 
 
-def _draw(shapes: Shapes, seed: int) -> Tensors:
+def _write_settings(writer: gguf.GGUFWriter, design: Design, width: int) -> None:
+    defaults = {
+        "context_length": 2048,
+        "embedding_length": width,
+        "feed_forward_length": 2 * width,
+        "block_count": len(design.blocks),
+        "attention.head_count": HEADS,
+        "attention.head_count_kv": KV_HEADS,
+        "attention.key_length": HEAD,
+        "attention.value_length": HEAD,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    types = gguf.GGUFValueType
+    for name, value in (design.settings | defaults | design.settings).items():
+        key = f"{design.architecture}.{name}"
+        if isinstance(value, tuple):  # Hash constants, which need all 64 bits.
+            writer.add_key_value(key, list(value), types.ARRAY, types.UINT64)
+        else:
+            kind = types.UINT32 if type(value) is int else types.get_type(value)
+            writer.add_key_value(key, value, kind)
+
+
+def _draw(design: Design, width: int, seed: int) -> Tensors:
+    shapes: Shapes = {"token_embd.weight": (SIZE, width)} | (design.outer or head(width))
+    for number, block in enumerate(design.blocks):
+        shapes |= {f"blk.{number}.{name}": shape for name, shape in block.items()}
     rng, tensors = np.random.default_rng(seed), {}
     for name, shape in shapes.items():
-        # Norms lie near 1. A delta net decays at a negative rate, here a slow one.
-        mean = 1.0 if "norm" in name else -0.1 if name.endswith("ssm_a") else 0.0
+        # Norms and rope's factors lie near 1. A delta net decays at a negative rate, here slowly.
+        mean = 1.0 if "norm" in name or "rope" in name else -0.1 if name.endswith("ssm_a") else 0.0
         spread = 1.6 * shape[-1] ** -0.5 if len(shape) > 1 else 0.2 * abs(mean or 1)
+        spread *= math.prod(times for part, times in design.spreads.items() if part in name)
         tensors[name] = rng.normal(mean, spread, shape).astype(np.float32)
-    tensors["output.weight"][END] = 0  # So that greedy decoding does not end by chance.
+    # So that greedy decoding does not end by chance.
+    tensors.get("output.weight", tensors["token_embd.weight"])[END] = 0
     return tensors
