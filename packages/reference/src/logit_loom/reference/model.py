@@ -1,0 +1,176 @@
+"""A model loaded in the reference."""
+
+import copy
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from logit_loom.core import (
+    Allocation,
+    Closed,
+    Context,
+    GgufHeader,
+    Identity,
+    Incompatible,
+    InvalidInput,
+    ModelInfo,
+    Placement,
+    Topology,
+    Unsupported,
+    Vocabulary,
+    checks,
+    digest,
+)
+from logit_loom.core.files import StrPath
+from logit_loom.core.gguf import model_digest, model_parts
+
+from .architectures import read_spec
+from .context import ReferenceContext
+from .evaluator import Evaluator, Recording
+from .metadata import MAX_SIZE, Metadata
+from .referee import Margins, NearCall
+from .rehearsal import rehearse
+from .rounding import Rounding
+from .spec import Attention, Spec
+from .vocabulary import StoredVocabulary
+from .weights import Weights
+
+_REVISION = 1  # Raise it with any change to the results or to the bytes of a saved branch.
+
+
+class Reference:
+    """The reference text backend. Make one with ``Reference.load``."""
+
+    @classmethod
+    def load(
+        cls,
+        path: StrPath,
+        *,
+        vocabulary: Vocabulary | None = None,
+        rounding: Rounding | None = None,
+        cache: int = 0,
+    ) -> Self:
+        """Load a GGUF file, or the first part of a split one.
+
+        It takes text only if it is given another backend's ``vocabulary``. ``cache`` is how many
+        bytes of dequantised weights it may keep, at 8 for each weight.
+        """
+        rounding = checks.instance("rounding", rounding or Rounding(), Rounding)
+        cache = checks.integer("cache", cache, 0, 2**60)
+        parts = model_parts(path)
+        try:
+            model = cls(parts, Weights(parts, cache), rounding)
+        except (InvalidInput, Unsupported) as error:
+            raise type(error)(f"the reference cannot evaluate {parts[0].path}: {error}") from None
+        if vocabulary is not None:
+            _require_same(model.vocabulary, vocabulary, model.info.vocabulary_size)
+            model._vocabulary = vocabulary
+        return model
+
+    def __init__(self, parts: list[GgufHeader], weights: Weights, rounding: Rounding) -> None:
+        if any(key.startswith("prism.hadamard.") for key in parts[0]):
+            raise Unsupported("its weights are folded with a Hadamard transform (prism.hadamard)")
+        metadata = Metadata(parts[0], size := weights.length("token_embd.weight"))
+        spec = read_spec(metadata)
+        checks.integer("the number of rows in token_embd.weight", size, 1, MAX_SIZE)
+        self._findings = rehearse(spec, parts, metadata.stored_blocks)
+        self._evaluator: Evaluator | None = Evaluator(spec, weights, rounding)
+        stored = StoredVocabulary(parts[0], size)
+        self._vocabulary: Vocabulary = stored
+        self._info = ModelInfo(
+            identity=_identity(model_digest(parts), self._evaluator),
+            placement=Placement(("cpu",), os.cpu_count() or 1),
+            topology=_topology(metadata, spec),
+            vocabulary_size=size,
+            trained_context=metadata.integer("context_length", high=2**32),
+            end_tokens=stored.end_tokens(),
+            bos_token=stored.bos,
+            eos_token=stored.eos,
+            adds_bos=stored.adds_bos,
+        )
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._info
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._vocabulary
+
+    def open(self, allocation: Allocation) -> Context:
+        checks.integer("context", allocation.context, 1, self._info.trained_context)
+        return ReferenceContext(self._usable(), allocation, self._findings.memory)
+
+    @contextmanager
+    def near_calls(
+        self, *, choices: float = 0.05, roundings: float = 1e-4
+    ) -> Iterator[list[NearCall]]:
+        """Give a list that collects the near calls of every decode made within the block.
+
+        A call is near if its margin is under ``choices`` or ``roundings``, whichever it is.
+        """
+        choices = checks.number("choices", choices, 0, 2)
+        recording = Recording(Margins(choices, checks.number("roundings", roundings, 0, 0.5)))
+        recordings = self._usable().recordings
+        recordings.append(recording)
+        try:
+            yield recording.calls
+        finally:
+            recordings.remove(recording)
+
+    def flipped(self, *calls: NearCall) -> Self:
+        """A model that makes these calls the other way. It shares this one's weights."""
+        evaluator, twin = self._usable(), copy.copy(self)
+        flips = (*evaluator.flips, *(checks.instance("a call", c, NearCall) for c in calls))
+        twin._evaluator = replace(evaluator, flips=flips, recordings=[])
+        identity = _identity(self._info.identity.model, twin._evaluator)
+        twin._info = msgspec.structs.replace(self._info, identity=identity)
+        return twin
+
+    def close(self) -> None:
+        """Let go of the weights. The file is closed once their last context is."""
+        self._evaluator = None
+
+    def _usable(self) -> Evaluator:
+        if self._evaluator is None:
+            raise Closed("this model is closed; load it again")
+        return self._evaluator
+
+
+def _identity(weights: str, evaluator: Evaluator) -> Identity:
+    arithmetic = _REVISION, platform.machine(), evaluator.rounding, evaluator.flips
+    build = digest("logit-loom/reference-build/1", arithmetic)
+    return Identity(weights, "reference", f"numpy {np.__version__}", build)
+
+
+def _topology(m: Metadata, spec: Spec) -> Topology:
+    heads, mixers = m.integer("attention.head_count"), [block.mixer for block in spec.blocks]
+    return Topology(
+        architecture=m.architecture,
+        blocks=len(spec.blocks),
+        width=spec.width,
+        heads=heads,
+        kv_heads=m.integer("attention.head_count_kv", heads),
+        sliding_window=max((a.window for a in mixers if isinstance(a, Attention)), default=0),
+    )
+
+
+def _require_same(stored: Vocabulary, given: Vocabulary, size: int) -> None:
+    """Compares a sample of the pieces, which tells one tokenizer from another."""
+    if not hasattr(given, "piece"):
+        raise InvalidInput(f"vocabulary must be a backend's vocabulary, not {checks.show(given)}")
+    for token in range(0, size, size // 64 + 1):
+        try:
+            fits = not (own := stored.piece(token)) or own == given.piece(token)
+        except InvalidInput:
+            fits = False
+        if not fits:
+            raise Incompatible(
+                f"the vocabulary is another model's: its token {token} is not {own!r}"
+            )

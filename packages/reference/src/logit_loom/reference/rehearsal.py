@@ -1,0 +1,44 @@
+"""Checking a file by running one token through it, with an inventory in place of its weights.
+
+So the forward pass is the only list of the tensors that an architecture needs and of the sites
+that it has, and a tensor that the pass would leave out cannot go unnoticed.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from logit_loom.core import Allocation, GgufHeader, Row, Unsupported
+
+from .evaluator import Evaluator
+from .memory import Memory
+from .ops import Array, Ints
+from .rounding import Rounding
+from .spec import Spec
+from .weights import Inventory
+
+# Heads for embeddings, scales that matter only to an engine's rounding, and idle indexers.
+_NO_PART_IN_LOGITS = re.compile(r"(cls|dense_\d)\..*|.*\.(input|k|v)_scale|.*\.indexer\..*")
+
+
+class Findings(NamedTuple):
+    sites: dict[tuple[str, int | None], tuple[int, ...]]
+    """The shape of one row at each site."""
+    memory: Memory
+
+
+def rehearse(spec: Spec, parts: Sequence[GgufHeader], stored_blocks: int) -> Findings:
+    inventory, sites = Inventory(parts), {}
+
+    def note(site: str, block: int | None, rows: Ints, x: Array) -> Array:
+        sites[site, block] = x.shape[1:]
+        return x
+
+    evaluator = Evaluator(spec, inventory, Rounding())
+    _, memories = evaluator.run(Allocation(1), [Row(0, 0, 0, True)], {0: Memory()}, note)
+
+    draft_heads = tuple(f"blk.{n}." for n in range(len(spec.blocks), stored_blocks))
+    for name in sorted(inventory.unused):
+        if not name.startswith(draft_heads) and not _NO_PART_IN_LOGITS.fullmatch(name):
+            raise Unsupported(f"it has the tensor {name[:80]}, which the reference does not know")
+    return Findings(sites, memories[0])

@@ -1,0 +1,57 @@
+"""Rounding as engines do it, for those who ask. Results stay float64, on a coarser grid."""
+
+from typing import Literal
+
+import numpy as np
+
+from logit_loom.core import checks
+from logit_loom.core.documents import Record
+
+from .ops import Array
+from .referee import Place, Referee
+
+GROUP = 32
+
+# Bits after the leading one, the lowest normal exponent, and the highest.
+_FLOATS = {"float16": (10, -14, 15), "bfloat16": (7, -126, 127)}
+
+
+class Rounding(Record, frozen=True):
+    """Which of an engine's roundings to imitate. By default, none."""
+
+    activations: Literal["float64", "int8", "int8x2"] = "float64"
+    """The inputs of quantised matrices. ``int8x2`` also rounds what a first pass left over."""
+    kv: Literal["float64", "float16"] = "float64"
+    state: Literal["float64", "bfloat16"] = "float64"
+    """A delta net's state, after each token."""
+
+    def __post_init__(self) -> None:
+        checks.one_of("activations", self.activations, ("float64", "int8", "int8x2"))
+        checks.one_of("kv", self.kv, ("float64", "float16"))
+        checks.one_of("state", self.state, ("float64", "bfloat16"))
+
+
+def round_to(kind: str, referee: Referee, place: Place, x: Array) -> Array:
+    if kind == "float64":
+        return x
+    if kind in _FLOATS:
+        return _to_float(referee, place, x, *_FLOATS[kind])
+    rounded = _to_int8(referee, place, x)
+    if kind == "int8x2":
+        rounded += _to_int8(referee, place._replace(what=f"{place.what}, second pass"), x - rounded)
+    return rounded
+
+
+def _to_float(referee: Referee, place: Place, x: Array, bits: int, low: int, high: int) -> Array:
+    step = np.ldexp(1.0, np.maximum(np.frexp(x)[1] - 1, low) - bits)
+    rounded = referee.nearest(place, x / step) * step
+    return np.where(np.abs(rounded) >= 2.0 ** (high + 1), np.copysign(np.inf, x), rounded)
+
+
+def _to_int8(referee: Referee, place: Place, x: Array) -> Array:
+    """As Q8_0: each group of 32 has a float16 scale that puts its largest value at 127."""
+    groups = x.reshape(len(x), x.shape[1] // GROUP, GROUP)
+    scale = np.abs(groups).max(axis=-1, keepdims=True) / 127
+    steps = referee.nearest(place, groups / np.where(scale, scale, 1))
+    scale = round_to("float16", referee, place._replace(what=f"{place.what}, scale"), scale)
+    return (steps * scale).reshape(x.shape)
