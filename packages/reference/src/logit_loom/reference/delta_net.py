@@ -47,4 +47,4 @@ def convolve(b: Batch, name: str, x: Array, taps: int, spacing: int = 1) -> Arra
     kernel = b.tensor(f"{name}.weight", channels, taps)
     past = np.concatenate([b.recall(name, reach, channels), x])
     b.keep(name, past[rows:].copy())
-    return np.sum([past[n * spacing :][:rows] * kernel[:, n] for n in range(taps)], axis=0)
+    return sum((past[n * spacing :][:rows] * kernel[:, n] for n in range(taps)), np.zeros_like(x))

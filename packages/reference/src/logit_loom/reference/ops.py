@@ -1,5 +1,7 @@
 """Arithmetic on arrays. The first axis is the rows of a batch, and each works along the last."""
 
+# mypy: disable-error-code="no-any-return"
+
 from typing import TypeAlias
 
 import numpy as np

@@ -61,14 +61,11 @@ class Referee:
             last, next_best = np.take_along_axis(scores, pairs, axis=1).T
             size = np.maximum(np.abs(last), np.abs(next_best))
             margins = (last - next_best) / np.where(size, size, 1)
-            for row in np.flatnonzero(margins < self._margins.choices):
-                self._note(place, row, *pairs[row], margins[row], None)
+            for row in np.flatnonzero(margins < self._margins.choices).tolist():
+                self._note(place, row, pairs[row, 0], pairs[row, 1], margins[row], None)
         for flip, row in self._flips_at(place):
-            pair = [flip.taken, flip.other]
-            if set(pair) & set(np.flatnonzero(chosen[row])) == {flip.taken} and (
-                0 <= flip.other < scores.shape[1]
-            ):
-                chosen[row, pair] = False, True
+            if flip.taken in order[row, :count] and flip.other in order[row, count:]:
+                chosen[row, [flip.taken, flip.other]] = False, True
                 self._flipped.add(flip)
         return chosen
 

@@ -11,13 +11,11 @@ def rotate(b: Batch, rope: Rope, x: Array, positions: Ints) -> Array:
     """Turn pairs of values in each head of [rows, heads, size], by an angle per position."""
     angles = positions[:, None, None] * frequencies(b, rope)
     cos, sin = rope.magnitude * np.cos(angles), rope.magnitude * np.sin(angles)
-    if rope.adjacent:
-        real, imaginary = np.s_[..., 0 : rope.size : 2], np.s_[..., 1 : rope.size : 2]
-    else:
-        real, imaginary = np.s_[..., : rope.size // 2], np.s_[..., rope.size // 2 : rope.size]
+    index = np.arange(rope.size)
+    first, second = (index[0::2], index[1::2]) if rope.adjacent else np.split(index, 2)
     turned = x.copy()
-    turned[real] = x[real] * cos - x[imaginary] * sin
-    turned[imaginary] = x[real] * sin + x[imaginary] * cos
+    turned[..., first] = x[..., first] * cos - x[..., second] * sin
+    turned[..., second] = x[..., first] * sin + x[..., second] * cos
     return turned
 
 

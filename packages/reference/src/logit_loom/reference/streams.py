@@ -32,4 +32,5 @@ def merge(b: Batch, spec: Streams, x: Array) -> Array:
 
 def blend(b: Batch, spec: Streams, name: str, normed: Array, low: Array) -> Array:
     gate = b.linear(f"{name}_up", silu(low / spec.count), spec.count * b.spec.width)
-    return np.mean(normed * sigmoid(gate).reshape(normed.shape), axis=1)
+    mean: Array = np.mean(normed * sigmoid(gate).reshape(normed.shape), axis=1)
+    return mean

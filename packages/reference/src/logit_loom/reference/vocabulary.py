@@ -11,7 +11,7 @@ from logit_loom.core import GgufHeader, InvalidInput, Marker, Unsupported, check
 # Files name one end token, and chat models end their turns with others.
 _ENDINGS = re.compile(
     r"<\|(eot_id|eom_id|im_end|end|endoftext|end_of_text|return|call|fim_pad|repo_name|file_sep)\|>"
-    r"|<end_of_turn>|<eos>|<｜end▁of▁sentence｜>"
+    r"|<end_of_turn>|<eos>|<reponame>|<｜end▁of▁sentence｜>"
 )
 _BYTE_OF = {letter: bytes([byte]) for byte, letter in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
