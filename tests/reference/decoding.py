@@ -1,0 +1,38 @@
+"""One text, and ways to put it through a backend."""
+
+from contextlib import closing
+from functools import partial
+from unittest import mock
+
+import numpy as np
+
+from logit_loom.core import Allocation
+from logit_loom.llamacpp import LlamaCpp, context
+from logit_loom.testing.examiner import rows
+from tests.support.tiny import END, SIZE
+
+TOKENS = np.random.default_rng(0).integers(SIZE, size=40).tolist()
+TOKENS[10] = END  # Where n-grams are cut.
+
+
+def logits(model, tokens=TOKENS, *, steps=0, size=256):
+    """Of a prompt, and then of its last few tokens one at a time from the cache."""
+    every, cut = rows(0, tokens), len(tokens) - steps
+    with closing(model.open(Allocation(size))) as opened:
+        calls = [every[:cut], *([row] for row in every[cut:])]
+        return np.concatenate([opened.decode(call) for call in calls])
+
+
+def engine(path):
+    return closing(LlamaCpp.load(path, device="cpu", threads=1))
+
+
+def in_float32():
+    """Within this, llama.cpp keeps its cache in float32 and does without flash attention."""
+    precise = partial(context.new_context, type_k=0, type_v=0, flash_attn_type=0)
+    return mock.patch.object(context, "new_context", precise)
+
+
+def error(one, other):
+    """The largest difference, or infinity if there is a NaN."""
+    return np.nan_to_num(np.abs(one - other).max(), nan=np.inf)
