@@ -19,10 +19,10 @@ def attention(b: Batch, spec: Attention, x: Array) -> Array:
         k = b.norm("attn_k_norm", k)
     q = rotate(b, spec.rope, q, b.positions)
     k = rotate(b, spec.rope, k, b.positions)
-    heads = b.site("heads", look_back(b, spec, q, k, v, x))
+    heads = look_back(b, spec, q, k, v, x)
     if spec.gated:
         heads = heads * sigmoid(gate)
-    return b.linear("attn_output", flat(heads), b.spec.width)
+    return b.linear("attn_output", flat(b.site("head_output", heads)), b.spec.width)
 
 
 @per_branch
@@ -55,5 +55,5 @@ def attend(
     grouped = rows, kv_heads, heads // kv_heads, -1
     scores = (q.reshape(grouped) @ keys.transpose(1, 2, 0)).reshape(rows, heads, positions)
     scores = np.where(visible[:, None], soft_cap(scores, cap), -np.inf)
-    weights = b.site("attention_weights", softmax(scores, sinks))
+    weights = b.site("attention_weights", softmax(scores, sinks)) * visible[:, None]
     return (weights.reshape(grouped) @ values.transpose(1, 0, 2)).reshape(rows, heads, -1)

@@ -9,7 +9,8 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from logit_loom.core import Allocation
+from logit_loom.core import Allocation, Site
+from logit_loom.core.sites import SiteKind
 
 from .memory import Memory
 from .ops import Array, Ints, Mask, rms_norm
@@ -20,8 +21,8 @@ from .weights import Tensor, Weights
 
 P = ParamSpec("P")
 
-Hook: TypeAlias = Callable[[str, int | None, Ints, Array], Array]
-"""Given a site, its block, some rows' numbers and their values, gives the values to go on with."""
+Hook: TypeAlias = Callable[[Site, Ints, Array], Array]
+"""Given a site, the numbers of some rows and their values, gives the values to go on with."""
 
 # Matrices that read the same activations. An engine rounds those once, so a near call is one call.
 _INPUTS = {
@@ -71,8 +72,8 @@ class Batch:
         """For one expert, or one head that has matrices of its own."""
         return replace(self, stack=(which, count))
 
-    def site(self, name: str, x: Array) -> Array:
-        return self.hook(name, self.block, self.rows, x)
+    def site(self, kind: SiteKind, x: Array) -> Array:
+        return self.hook(Site(kind, self.block), self.rows, x)
 
     def best(self, what: str, scores: Array, count: int) -> Mask:
         return self.referee.best(Place(what, self.block, self.positions), scores, count)

@@ -3,27 +3,51 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
-from logit_loom.core import Allocation, Busy, Closed, InvalidInput, Row, checks
+from logit_loom.core import (
+    Allocation,
+    BackendError,
+    Busy,
+    Closed,
+    InvalidInput,
+    Row,
+    Site,
+    Tap,
+    Topology,
+    checks,
+)
 from logit_loom.core.backend import Logits
 
-from .evaluator import Evaluator
+from .batch import Hook
+from .evaluator import Evaluator, unchanged
 from .memory import Memory
+from .ops import Array, Ints
 
 
 class ReferenceContext:
-    def __init__(self, evaluator: Evaluator, allocation: Allocation, sample: Memory) -> None:
+    def __init__(
+        self, evaluator: Evaluator, allocation: Allocation, topology: Topology, sample: Memory
+    ) -> None:
         self._open: tuple[Evaluator, dict[int, Memory]] | None
         self._open = evaluator, dict.fromkeys(range(allocation.branches), Memory())
-        self._allocation, self._sample = allocation, sample
+        self._allocation, self._topology, self._sample = allocation, topology, sample
         self._lock = threading.Lock()
 
     def decode(self, rows: Sequence[Row]) -> Logits:
+        return self._decode(rows, unchanged)
+
+    def decode_tapped(self, rows: Sequence[Row], tap: Tap) -> Logits:
+        for site in tap.sites:
+            self._topology.shape(site)
+        return self._decode(rows, partial(_visit, tap))
+
+    def _decode(self, rows: Sequence[Row], hook: Hook) -> Logits:
         with self._using() as (evaluator, memories):
             self._check(rows, memories, evaluator.spec.vocabulary_size)
-            logits, grown = evaluator.run(self._allocation, rows, memories, lambda *a: a[-1])
+            logits, grown = evaluator.run(self._allocation, rows, memories, hook)
             memories.update(grown)
         return logits.astype(np.float32)
 
@@ -73,3 +97,14 @@ class ReferenceContext:
                 raise InvalidInput(f"branch {row.branch} is full at {end} tokens")
             checks.integer(f"the next position of branch {row.branch}", row.position, end, end)
             lengths[row.branch] += 1
+
+
+def _visit(tap: Tap, site: Site, rows: Ints, x: Array) -> Array:
+    """A tap works in float32. Values that it leaves as they were keep their other bits."""
+    if site not in tap.sites:
+        return x
+    if (edited := tap.visit(site, rows.tolist(), x.astype(np.float32, order="C"))) is None:
+        return x
+    if edited.shape != x.shape:
+        raise BackendError(f"the tap gave rows of shape {edited.shape} at {site}, not {x.shape}")
+    return np.where(edited == x.astype(np.float32), x, edited)

@@ -21,8 +21,8 @@ def delta_net(b: Batch, spec: DeltaNet, x: Array) -> Array:
     decay = np.exp(step * b.tensor("ssm_a", spec.heads))
 
     heads = delta_rule(b, q, k, split(v, spec.heads), decay, sigmoid(beta))
-    heads = b.site("heads", b.norm("ssm_norm", heads) * spec.gate(split(gate, spec.heads)))
-    return b.linear("ssm_out", flat(heads), b.spec.width)
+    heads = b.norm("ssm_norm", heads) * spec.gate(split(gate, spec.heads))
+    return b.linear("ssm_out", flat(b.site("head_output", heads)), b.spec.width)
 
 
 @per_branch

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from logit_loom.core import Allocation, Row
+from logit_loom.core import Allocation, Row, Site
 
 from .batch import Batch, Hook, Span
 from .forward import forward
 from .memory import Memory
-from .ops import Array
+from .ops import Array, Ints
 from .referee import Margins, NearCall, Referee
 from .rounding import Rounding
 from .spec import Spec
@@ -18,6 +18,10 @@ from .weights import Weights
 
 SPAN = 32
 """The most rows that attend at once, which bounds the memory that their scores take."""
+
+
+def unchanged(site: Site, rows: Ints, x: Array) -> Array:
+    return x
 
 
 @dataclass(eq=False)
@@ -35,7 +39,11 @@ class Evaluator:
     recordings: list[Recording] = field(default_factory=list)
 
     def run(
-        self, allocation: Allocation, rows: Sequence[Row], before: Mapping[int, Memory], hook: Hook
+        self,
+        allocation: Allocation,
+        rows: Sequence[Row],
+        before: Mapping[int, Memory],
+        hook: Hook = unchanged,
     ) -> tuple[Array, dict[int, Memory]]:
         """The logits, and the new memories of the rows' branches. The old ones are untouched."""
         tokens, branches, positions, wanted = np.array(rows, np.int64).T

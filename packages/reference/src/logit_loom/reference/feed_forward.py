@@ -18,7 +18,7 @@ def dense(b: Batch, spec: Dense, x: Array, suffix: str = "") -> Array:
 
 
 def mixture_of_experts(b: Batch, spec: Experts, x: Array) -> Array:
-    scores = spec.gating(b.site("router", b.linear("ffn_gate_inp", x, spec.count)))
+    scores = spec.gating(b.site("router_logits", b.linear("ffn_gate_inp", x, spec.count)))
     chosen = choose(b, spec, scores)
     weights = np.where(chosen, scores, 0)
     if spec.normalise:

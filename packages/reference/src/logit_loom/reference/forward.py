@@ -31,11 +31,11 @@ def block(b: Batch, spec: Block, x: Array, tokens: Ints) -> Array:
     if spec.ngrams:
         x = x + ngram_embedding(b, spec.ngrams, x, tokens)
     if b.spec.streams:
-        x = streams.connect(b, b.spec.streams, "hc_attn", x, "attention", mix)
-        x = streams.connect(b, b.spec.streams, "hc_ffn", x, "ffn", feed)
+        x = streams.connect(b, b.spec.streams, "hc_attn", x, "attention_output", mix)
+        x = streams.connect(b, b.spec.streams, "hc_ffn", x, "ffn_output", feed)
     else:
-        x = x + b.site("attention", sublayer(b, "attn_norm", mix, "post_attention_norm", x))
-        x = x + b.site("ffn", sublayer(b, b.spec.ffn_norm, feed, "post_ffw_norm", x))
+        x = x + b.site("attention_output", sublayer(b, "attn_norm", mix, "post_attention_norm", x))
+        x = x + b.site("ffn_output", sublayer(b, b.spec.ffn_norm, feed, "post_ffw_norm", x))
     return b.site("residual", x)
 
 

@@ -20,7 +20,7 @@ def latent_attention(b: Batch, spec: LatentAttention, x: Array) -> Array:
     q_rope = rotate(b, spec.rope, q_rope, b.positions)
     k_rope = rotate(b, spec.rope, compressed[..., spec.rank :], b.positions)
     form = expanded if b.has("attn_kv_b.weight") else absorbed
-    heads = b.site("heads", form(b, spec, q, q_rope, latent, k_rope))
+    heads = b.site("head_output", form(b, spec, q, q_rope, latent, k_rope))
     return b.linear("attn_output", flat(heads), b.spec.width)
 
 

@@ -21,6 +21,7 @@ from logit_loom.core import (
     InvalidInput,
     ModelInfo,
     Placement,
+    Site,
     Topology,
     Unsupported,
     Vocabulary,
@@ -29,6 +30,7 @@ from logit_loom.core import (
 )
 from logit_loom.core.files import StrPath
 from logit_loom.core.gguf import model_digest, model_parts
+from logit_loom.core.sites import group_sites
 
 from .architectures import read_spec
 from .context import ReferenceContext
@@ -79,14 +81,14 @@ class Reference:
         metadata = Metadata(parts[0], size := weights.length("token_embd.weight"))
         spec = read_spec(metadata)
         checks.integer("the number of rows in token_embd.weight", size, 1, MAX_SIZE)
-        self._findings = rehearse(spec, parts, metadata.stored_blocks)
+        sites, self._sample = rehearse(spec, parts, metadata.stored_blocks)
         self._evaluator: Evaluator | None = Evaluator(spec, weights, rounding)
         stored = StoredVocabulary(parts[0], size)
         self._vocabulary: Vocabulary = stored
         self._info = ModelInfo(
             identity=_identity(model_digest(parts), self._evaluator),
             placement=Placement(("cpu",), os.cpu_count() or 1),
-            topology=_topology(metadata, spec),
+            topology=_topology(metadata, spec, sites),
             vocabulary_size=size,
             trained_context=metadata.integer("context_length", high=2**32),
             end_tokens=stored.end_tokens(),
@@ -105,7 +107,7 @@ class Reference:
 
     def open(self, allocation: Allocation) -> Context:
         checks.integer("context", allocation.context, 1, self._info.trained_context)
-        return ReferenceContext(self._usable(), allocation, self._findings.memory)
+        return ReferenceContext(self._usable(), allocation, self._info.topology, self._sample)
 
     @contextmanager
     def near_calls(
@@ -149,7 +151,7 @@ def _identity(weights: str, evaluator: Evaluator) -> Identity:
     return Identity(weights, "reference", f"numpy {np.__version__}", build)
 
 
-def _topology(m: Metadata, spec: Spec) -> Topology:
+def _topology(m: Metadata, spec: Spec, sites: dict[Site, tuple[int, ...]]) -> Topology:
     heads, mixers = m.integer("attention.head_count"), [block.mixer for block in spec.blocks]
     return Topology(
         architecture=m.architecture,
@@ -158,6 +160,10 @@ def _topology(m: Metadata, spec: Spec) -> Topology:
         heads=heads,
         kv_heads=m.integer("attention.head_count_kv", heads),
         sliding_window=max((a.window for a in mixers if isinstance(a, Attention)), default=0),
+        experts=m.integer("expert_count", 0, low=0),
+        active_experts=m.integer("expert_used_count", 0, low=0),
+        draft_heads=m.stored_blocks - m.blocks,
+        site_groups=group_sites(sites.items()),
     )
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from logit_loom.core import Allocation, GgufHeader, Row, Unsupported
+from logit_loom.core import Allocation, GgufHeader, Row, Site, Unsupported
 
 from .evaluator import Evaluator
 from .memory import Memory
@@ -22,7 +22,7 @@ _NO_PART_IN_LOGITS = re.compile(r"(cls|dense_\d)\..*|.*\.(input|k|v)_scale|.*\.i
 
 
 class Findings(NamedTuple):
-    sites: dict[tuple[str, int | None], tuple[int, ...]]
+    sites: dict[Site, tuple[int, ...]]
     """The shape of one row at each site."""
     memory: Memory
 
@@ -30,8 +30,8 @@ class Findings(NamedTuple):
 def rehearse(spec: Spec, parts: Sequence[GgufHeader], stored_blocks: int) -> Findings:
     inventory, sites = Inventory(parts), {}
 
-    def note(site: str, block: int | None, rows: Ints, x: Array) -> Array:
-        sites[site, block] = x.shape[1:]
+    def note(site: Site, rows: Ints, x: Array) -> Array:
+        sites[site] = (x.shape[1], 0) if site.kind == "attention_weights" else x.shape[1:]
         return x
 
     evaluator = Evaluator(spec, inventory, Rounding())

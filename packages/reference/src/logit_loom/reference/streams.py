@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from logit_loom.core.sites import SiteKind
+
 from .batch import Batch
 from .ops import Array, flat, sigmoid, silu
 from .spec import Streams
@@ -14,7 +16,7 @@ def fan_out(spec: Streams, x: Array) -> Array:
 
 
 def connect(
-    b: Batch, spec: Streams, name: str, x: Array, site: str, layer: Callable[[Array], Array]
+    b: Batch, spec: Streams, name: str, x: Array, site: SiteKind, layer: Callable[[Array], Array]
 ) -> Array:
     """Run a sublayer on a blend of the streams, and add a share of its output to each."""
     normed = b.norm(f"{name}_norm", x, each=True)
