@@ -27,6 +27,11 @@ def engine(path):
     return closing(LlamaCpp.load(path, device="cpu", threads=1))
 
 
+def tolerance(kind):
+    """On logits of up to 7. llama.cpp looks up Gemma's GELU in a float16 table."""
+    return 5e-3 if "gemma" in kind else 1e-4
+
+
 def in_float32():
     """Within this, llama.cpp keeps its cache in float32 and does without flash attention."""
     precise = partial(context.new_context, type_k=0, type_v=0, flash_attn_type=0)

@@ -7,19 +7,15 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from logit_loom.reference import Reference, ops
 from logit_loom.reference.architectures import ARCHITECTURES
 from logit_loom.reference.batch import Batch
 from logit_loom.testing import FULL_KINDS, tiny_model
-from tests.reference.decoding import TOKENS, engine, error, in_float32, logits
+from tests.reference.decoding import TOKENS, engine, error, in_float32, logits, tolerance
 
 SHORT = TOKENS[:24]
-
-
-def tolerance(kind):
-    """On logits of up to 7. llama.cpp looks up Gemma's GELU in a float16 table."""
-    return 5e-3 if "gemma" in kind else 1e-4
 
 
 @cache
@@ -40,7 +36,9 @@ def test_prompt_and_cached_decoding_agree_with_llama_cpp(kind, path_of):
     assert error(found, expected(path)) < tolerance(kind)
     with engine(path) as usual:
         assert error(found, logits(usual, steps=10)) < 0.05
-        for fact in ("topology", "vocabulary_size", "trained_context", "end_tokens", "bos_token"):
+        shapes = (replace(model.info.topology, site_groups=()) for model in (reference, usual))
+        assert len(set(shapes)) == 1
+        for fact in ("vocabulary_size", "trained_context", "end_tokens", "bos_token"):
             assert getattr(reference.info, fact) == getattr(usual.info, fact)
 
 
@@ -133,7 +131,10 @@ def without_each_setting(reference):
 @pytest.mark.parametrize("mutants", [without_each_tensor, without_each_call, without_each_setting])
 def test_leaving_out_any_operation_breaks_the_agreement(kind, mutants, path_of):
     truth, reference = expected(path_of(kind)), Reference.load(path_of(kind), cache=2**26)
-    errors = {name: error(logits(mutant, SHORT), truth[: len(SHORT)]) for name, mutant in mutants(reference)}
+    errors = {
+        name: error(logits(mutant, SHORT), truth[: len(SHORT)])
+        for name, mutant in mutants(reference)
+    }
     assert len(errors) >= 4
     assert {name: e for name, e in errors.items() if e < 2 * tolerance(kind)} == {}
 

@@ -50,10 +50,23 @@ def test_each_option_acts_and_has_an_identity_of_its_own(path_of):
     assert len({model.info.identity for model in models}) == 5
 
 
+@pytest.mark.parametrize("weights", ["q8_0", "q4_0"])
+def test_imitation_meets_llama_cpp_at_most_positions(weights, path_of):
+    path = path_of("full-qwen3", weights)
+    imitating = Reference.load(path, rounding=Rounding(activations="int8", kv="float16"))
+    with engine(path) as usual:
+        theirs = logits(usual)
+    near, far = (
+        np.median(np.abs(logits(model) - theirs).max(axis=1))
+        for model in (imitating, Reference.load(path))
+    )
+    assert near < far / 4
+
+
 def test_only_quantised_matrices_get_rounded_activations(path_of):
     plain = Reference.load(path_of("dense"))
     int8 = Reference.load(path_of("dense"), rounding=Rounding(activations="int8"))
-    assert np.array_equal(logits(int8), logits(plain))
+    assert error(logits(int8), logits(plain)) < 1e-4
 
 
 def test_margins_worked_by_hand():

@@ -63,7 +63,9 @@ def test_each_format_gives_the_logits_of_ggmls_own_values(format, tmp_path):
 
 def test_memory_stays_under_one_matrix_unless_a_cache_is_allowed(tmp_path, monkeypatch):
     path = tiny_model(tmp_path / "wide.gguf", width=512)
-    monkeypatch.setattr(weights, "SLAB", 2**15)  # As small against this model as against a real one.
+    monkeypatch.setattr(
+        weights, "SLAB", 2**15
+    )  # As small against this model as against a real one.
     matrix = 1024 * 512 * 8
     results = []
     for cache in (0, 2 * matrix):

@@ -1,6 +1,7 @@
 """Our backends and the guide's keep the laws, and each law catches a backend that breaks it."""
 
 import ast
+import contextlib
 import re
 from functools import cache
 
@@ -16,10 +17,12 @@ from logit_loom.testing.examiner import Examiner
 from xtask.environment import ROOT
 
 GUIDE = (ROOT / "docs/write-a-backend.md").read_text()
-BACKEND, _, SUITE = re.findall(r"^```python\n(.*?)^```", GUIDE, re.MULTILINE | re.DOTALL)
+BACKEND, _, SUITE, SITES = re.findall(r"^```python\n(.*?)^```", GUIDE, re.MULTILINE | re.DOTALL)
 guide = {"__name__": __name__}
-exec(BACKEND + SUITE, guide)
-Echo, EchoContext, Bytes, TestEcho = map(guide.get, ["Echo", "EchoContext", "Bytes", "TestEcho"])
+exec(BACKEND + SUITE + SITES[: SITES.index("with Loom")], guide)
+Echo, EchoContext, Bytes, TestEcho = map(
+    guide.get, ["TappedEcho", "TappedContext", "Bytes", "TestEcho"]
+)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +42,7 @@ class TestLlamaCpp(TextConformance):
 class TestReference(TextConformance):
     tolerance = 1e-6
 
-    @pytest.fixture(params=["sliding-window", "full-qwen4exp"])
+    @pytest.fixture(params=["sliding-window", "qwen35"])
     def model(self, request, path_of):
         return Reference.load(path_of(request.param), cache=2**24)
 
@@ -136,7 +139,7 @@ class AnswersInOrderOfBranch(EchoContext):
 
 @breaks("contexts_are_independent")
 class SharesOneCache(EchoContext):
-    shared = [()] * 3  # noqa: RUF012
+    shared = [()] * 3
 
     def __init__(self, allocation):
         self.allocation, self.branches = allocation, self.shared
@@ -232,6 +235,37 @@ class FreesTwice(EchoContext):
 class NeverCloses(Echo):
     def close(self):
         pass
+
+
+@breaks("a_tap_shows_each_site_and_changes_nothing")
+class LendsItsOwnArray(EchoContext):
+    def decode_tapped(self, rows, tap):
+        def visit(site, indices, values):
+            tap.visit(site, indices, values)
+            return values
+
+        return super().decode_tapped(rows, tap._replace(visit=visit))
+
+
+@breaks("a_tap_shows_each_site_and_changes_nothing")
+class ShowsOnlyRowsWithLogits(EchoContext):
+    def decode_tapped(self, rows, tap):
+        logits, (site,) = self.decode(rows), tap.sites
+        tap.visit(site, [n for n, row in enumerate(rows) if row.wants_logits], logits.copy())
+        return logits
+
+
+@breaks("an_edit_reaches_its_own_row_alone")
+class IgnoresEdits(EchoContext):
+    def decode_tapped(self, rows, tap):
+        return self.decode(rows)
+
+
+@breaks("a_taps_error_reaches_the_caller")
+class SwallowsErrors(EchoContext):
+    def decode_tapped(self, rows, tap):
+        with contextlib.suppress(ArithmeticError):
+            return super().decode_tapped(rows, tap)
 
 
 @breaks("the_runtime_can_resume_a_checkpoint")

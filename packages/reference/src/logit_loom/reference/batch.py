@@ -15,7 +15,7 @@ from logit_loom.core.sites import SiteKind
 from .memory import Memory
 from .ops import Array, Ints, Mask, rms_norm
 from .referee import Place, Referee
-from .rounding import Rounding, round_to
+from .rounding import Rounding, rms_norm_in_float32, round_to
 from .spec import Spec
 from .weights import Tensor, Weights
 
@@ -98,7 +98,8 @@ class Batch:
     def norm(self, name: str, x: Array, *, each: bool = False) -> Array:
         """An RMS norm with a learnt gain: one for all heads or streams, or one for ``each``."""
         gain = self.tensor(f"{name}.weight", *x.shape[1 if each else -1 :])
-        return rms_norm(x, self.spec.epsilon) * gain
+        normalise = rms_norm if self.rounding.activations == "float64" else rms_norm_in_float32
+        return normalise(x, self.spec.epsilon) * gain
 
     def linear(self, name: str, x: Array, outputs: int) -> Array:
         """``x`` times a matrix, then its scale and its bias if the file has them."""

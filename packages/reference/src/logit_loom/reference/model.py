@@ -111,7 +111,7 @@ class Reference:
 
     @contextmanager
     def near_calls(
-        self, *, choices: float = 0.05, roundings: float = 1e-4
+        self, *, choices: float = 0.1, roundings: float = 1e-4
     ) -> Iterator[list[NearCall]]:
         """Give a list that collects the near calls of every decode made within the block.
 

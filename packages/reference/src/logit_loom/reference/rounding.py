@@ -50,8 +50,21 @@ def _to_float(referee: Referee, place: Place, x: Array, bits: int, low: int, hig
 
 def _to_int8(referee: Referee, place: Place, x: Array) -> Array:
     """As Q8_0: each group of 32 has a float16 scale that puts its largest value at 127."""
-    groups = x.reshape(len(x), x.shape[1] // GROUP, GROUP)
-    scale = np.abs(groups).max(axis=-1, keepdims=True) / 127
-    steps = referee.nearest(place, groups / np.where(scale, scale, 1))
-    scale = round_to("float16", referee, place._replace(what=f"{place.what}, scale"), scale)
+    groups = x.astype(np.float32).reshape(len(x), x.shape[1] // GROUP, GROUP)
+    peak = np.abs(groups).max(axis=-1, keepdims=True)
+    steps = referee.nearest(place, (groups * (127 / np.where(peak, peak, 1))).astype(np.float64))
+    of_scale = place._replace(what=f"{place.what}, scale")
+    scale = round_to("float16", referee, of_scale, (peak / 127).astype(np.float64))
     return (steps * scale).reshape(x.shape)
+
+
+def rms_norm_in_float32(x: Array, epsilon: float) -> Array:
+    """The norm before an int8 rounding, with its operations in llama.cpp's order.
+
+    An embedding that was itself quantised puts about one value a token exactly on a tie, which the
+    last bit of this then decides. On SmolLM2, those are most of the first block's error.
+    """
+    narrow = x.astype(np.float32)
+    mean = np.mean(narrow * narrow, axis=-1, keepdims=True, dtype=np.float64).astype(np.float32)
+    wide: Array = (narrow * (1 / np.sqrt(mean + epsilon))).astype(np.float64)
+    return wide

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from typing import cast
 
 import numpy as np
 
 from logit_loom.core import Allocation, Context, Row, TextModel
-from logit_loom.core.backend import Logits
+from logit_loom.core.backend import Logits, TappableContext
 
 LENGTH = 24
 """The tokens in each text of the suite."""
@@ -23,17 +24,19 @@ class Examiner(ExitStack):
         super().__init__()
         self.model, self.tolerance = model, tolerance
         self.allocation = Allocation(context=LENGTH + 8, branches=3, batch=LENGTH, exact=exact)
+        # Attention weights are only to be had from an allocation that asks for them.
+        self.sites = [s for s in model.info.topology.sites if s.kind != "attention_weights"]
         drawn = np.random.default_rng(0).integers(model.info.vocabulary_size, size=(3, LENGTH))
         self.text: list[int] = drawn[0].tolist()
         self.other: list[int] = drawn[1].tolist()
         self.ending: list[int] = drawn[2, :3].tolist()
 
-    def open(self, *histories: Sequence[int]) -> Context:
+    def open(self, *histories: Sequence[int]) -> TappableContext:
         """A context whose first branches hold these histories."""
         context = self.enter_context(closing(self.model.open(self.allocation)))
         for branch, history in enumerate(histories):
             self.step(context, branch, history, 0)
-        return context
+        return cast(TappableContext, context)
 
     def step(self, context: Context, branch: int, tokens: Sequence[int], start: int) -> Logits:
         """Decode one row at a time, so that the shape of a batch plays no part."""

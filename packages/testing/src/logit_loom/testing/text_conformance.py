@@ -1,12 +1,13 @@
 """The laws of the text backend protocol, as a pytest suite."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 import numpy as np
 import pytest
 
-from logit_loom.core import Closed, InvalidInput, Row, Sampling, TextModel, Unsupported
+from logit_loom.core import Closed, InvalidInput, Row, Sampling, Site, Tap, TextModel, Unsupported
+from logit_loom.core.edits import Hidden
 from logit_loom.runtime import Loom
 
 from .examiner import LENGTH, Examiner, rows
@@ -193,6 +194,46 @@ class TextConformance:
         exam.model.close()
         with pytest.raises(Closed):
             exam.open()
+
+    def test_a_tap_shows_each_site_and_changes_nothing(self, exam: Examiner) -> None:
+        topology, wanted = exam.model.info.topology, [1, LENGTH - 1]
+        batch = [row._replace(wants_logits=row.position > 20) for row in rows(0, exam.text)]
+        shown: dict[Site, set[int]] = {site: set() for site in exam.sites}
+
+        def read(site: Site, indices: Sequence[int], values: Hidden) -> None:
+            assert (values.shape, values.dtype) == ((len(indices), *topology.shape(site)), "f4")
+            shown[site].update(indices)
+            values.fill(np.nan)  # The array is the tap's to keep.
+
+        if exam.sites:
+            logits = exam.open().decode_tapped(batch, Tap(dict.fromkeys(shown, wanted), read))
+            exam.require_close(logits, exam.open().decode(batch), "tapped logits", exactly=True)
+        assert [site for site in shown if not shown[site] >= set(wanted)] == [], "rows were hidden"
+
+    def test_an_edit_reaches_its_own_row_alone(self, exam: Examiner) -> None:
+        batch = rows(0, exam.text[:4]) + rows(1, exam.other[:4])
+
+        def negate(site: Site, indices: Sequence[int], values: Hidden) -> Hidden:
+            values[np.equal(indices, 3)] *= -1
+            return values
+
+        plain = exam.open().decode(batch)
+        for site in {site.kind: site for site in exam.sites}.values():
+            moved = np.abs(exam.open().decode_tapped(batch, Tap({site: [3]}, negate)) - plain)
+            rows_moved = np.flatnonzero(moved.max(axis=1) > exam.tolerance).tolist()
+            assert rows_moved == [3], f"an edit of row 3 at {site} moved the rows {rows_moved}"
+
+    def test_a_taps_error_reaches_the_caller(self, exam: Examiner) -> None:
+        def fail(site: Site, indices: Sequence[int], values: Hidden) -> None:
+            raise ZeroDivisionError
+
+        for site in exam.sites[:1]:
+            context = exam.open(exam.text, exam.other)
+            with pytest.raises(ZeroDivisionError):
+                context.decode_tapped(rows(0, exam.ending, LENGTH), Tap({site: [0]}, fail))
+            context.drop(0)
+            exam.require_holds(context, 0, [])
+            exam.require_holds(context, 1, exam.other)
 
     def test_the_runtime_can_resume_a_checkpoint(self, exam: Examiner) -> None:
         never_end = dict.fromkeys(exam.model.info.end_tokens, -np.inf)
