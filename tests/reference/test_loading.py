@@ -103,7 +103,9 @@ def test_it_spells_and_ends_as_llama_cpp_does(name, request, tiny_path, smollm_p
     spm = tiny_model(tmp_path / "spm.gguf", sentencepiece=True)
     reference = Reference.load({"tiny": tiny_path, "tiny_spm": spm, "smollm": smollm_path}[name])
     every = range(engine.info.vocabulary_size)
-    assert list(map(reference.vocabulary.piece, every)) == [engine.detokenize([t]) for t in every]
+    assert list(map(reference.vocabulary.piece, every)) == list(
+        map(engine.backend.vocabulary.piece, every)
+    )
     assert reference.vocabulary.chat_template() == engine.backend.vocabulary.chat_template()
     for fact in ("end_tokens", "bos_token", "eos_token", "adds_bos"):
         assert getattr(reference.info, fact) == getattr(engine.info, fact)

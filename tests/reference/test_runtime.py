@@ -18,7 +18,10 @@ STATEFUL = ["full-gpt-oss", "full-deepseek2", "full-qwen4exp"]
 
 @pytest.mark.parametrize("kind", STATEFUL)
 def test_forks_rewinds_and_checkpoints(kind, path_of, tmp_path):
-    with Loom.load(path_of(kind), backend="reference") as loom, loom.session(context=64, branches=8) as session:
+    with (
+        Loom.load(path_of(kind), backend="reference") as loom,
+        loom.session(context=64, branches=8) as session,
+    ):
         session.replace(TOKENS[:20])
         forks = [session.fork(stream=n) for n in range(2)]
         session.generate_many(forks, max_tokens=6, sampling=Sampling(seed=1))

@@ -86,15 +86,16 @@ def compare(
                 split = _Split(at, block, errors.item(at, column), ours.after(block)[[row]])
             report("comparing", here.stop, len(ids))
 
-    parting = split and Parting(split.position, split.block, split.error, None, explained=False)
+    parting = None
     if split and refereed:
-        suspects = _suspects(split, calls)
-        tried: list[float] = []
+        suspects, tried = _suspects(split, calls), list[float]()
         for call in suspects[:flips]:
             tried.append(_error_with(refereed.flipped(call), ids, split, cancel))
             report("flipping near calls", len(tried), len(suspects[:flips]))
         found = tuple(starmap(Suspect, zip_longest(suspects, tried)))
-        parting = Parting(*split[:3], found, explained=min(tried, default=np.inf) <= tolerance)
+        parting = Parting(*split[:3], found, explained=any(error <= tolerance for error in tried))
+    elif split:
+        parting = Parting(*split[:3], None, explained=False)
     return Comparison(
         subject=subject.info.identity,
         baseline=baseline.info.identity,

@@ -201,7 +201,8 @@ class TextConformance:
         shown: dict[Site, set[int]] = {site: set() for site in exam.sites}
 
         def read(site: Site, indices: Sequence[int], values: Hidden) -> None:
-            assert (values.shape, values.dtype) == ((len(indices), *topology.shape(site)), "f4")
+            assert values.shape == (len(indices), *topology.shape(site))
+            assert values.dtype == np.float32
             shown[site].update(indices)
             values.fill(np.nan)  # The array is the tap's to keep.
 
