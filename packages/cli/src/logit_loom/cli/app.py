@@ -10,7 +10,7 @@ import typer
 
 from logit_loom.core import BackendError, DownloadError, Incompatible, LoomError, Poisoned
 
-from . import models, replay, run
+from . import models, qualify, replay, run
 from .output import note
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("replay")(replay.replay)
+app.command("qualify")(qualify.qualify)
 app.add_typer(models.app, name="models")
 
 

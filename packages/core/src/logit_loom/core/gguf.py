@@ -2,12 +2,14 @@
 
 import math
 import mmap
+import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .digests import digest
 from .errors import InvalidInput, Unsupported
-from .files import StrPath, reading
+from .files import StrPath, file_digest, reading
 
 MAX_HEADER_BYTES = 2**30
 MAX_ENTRIES = 2**20
@@ -16,6 +18,7 @@ MAX_STRINGS = 2**23
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LENGTH = struct.Struct("<Q")
+_FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf", re.DOTALL)
 
 # ggml type: (elements, bytes) of one block.
 # fmt: off
@@ -97,6 +100,27 @@ class GgufHeader(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._offsets)
+
+
+def model_parts(path: StrPath) -> list[GgufHeader]:
+    """The header of a model's file, or of each part if ``path`` is the first of a split model."""
+    header = GgufHeader(path)
+    if header.get("split.count", 1) in (0, 1):
+        if not header.tensors:
+            raise InvalidInput(f"{header.path} holds no tensors, so it is not a model")
+        return [header]
+    if not (match := _FIRST_PART.fullmatch(header.path.name)):
+        raise InvalidInput(
+            f"{header.path} is part of a split model; give the part named *-00001-of-*.gguf"
+        )
+    stem, count = match.groups()
+    names = (f"{stem}-{number:05}-of-{count}.gguf" for number in range(2, int(count) + 1))
+    return [header, *(GgufHeader(header.path.with_name(name)) for name in names)]
+
+
+def model_digest(parts: Sequence[GgufHeader]) -> str:
+    digests = [file_digest(part.path) for part in parts]
+    return digests[0] if len(parts) == 1 else digest("logit-loom/split-model/1", digests)
 
 
 class _Cursor:

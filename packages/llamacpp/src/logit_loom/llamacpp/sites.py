@@ -14,7 +14,7 @@ from .graph import Graph, Node
 _BLOCK_MATRIX = re.compile(r"blk\.(\d+)\.(ffn_)?")
 _PROJECTIONS = {"head_output": ("attn_output", "ssm_out"), "ffn_activations": ("ffn_down",)}
 _NAMES = {
-    "residual": ("l_out",),
+    "residual": ("l_out", "l_last"),
     "router_logits": ("ffn_moe_logits_biased", "ffn_moe_logits"),
     "attention_weights": ("kq_soft_max",),
 }
@@ -31,6 +31,11 @@ class Finder:
         kind, block = site.kind, site.block or 0
         if kind == "final_norm":
             return self._graph.named("result_norm")
+        if kind == "router_logits":
+            # Where the softmax comes after the choice (gpt-oss), the biased logits lose their name.
+            scores = self._graph.named(f"ffn_moe_probs-{block}")
+            if scores is not None and scores.operation == "ADD":
+                return scores
         if kind in _NAMES:
             found = (self._graph.named(f"{name}-{block}") for name in _NAMES[kind])
             return next((node for node in found if node is not None), None)
