@@ -211,6 +211,56 @@ class AdaptableContext(Context, Protocol):
 
 
 @runtime_checkable
+class Marking(Protocol):
+    """Optional: a context that cannot always truncate, but can be told where it may have to."""
+
+    def mark(self, branch: int) -> bool:
+        """Let the branch be truncated to its present length, until it is marked again or cut.
+
+        False says that it needs no marks.
+        """
+
+
+class HeadContext(Protocol):
+    """A draft head's cache. Its row p pairs the target's state at p with the token after that."""
+
+    def encode(self, features: Hidden) -> Hidden:
+        """The head's states, from the target's rows at its sites, side by side."""
+
+    def decode(
+        self, branch: int, start: int, tokens: Sequence[int], states: Hidden
+    ) -> tuple[Logits, Hidden]:
+        """Replace the rows from ``start`` on. Gives the last one's logits and its next state."""
+
+    def save(self, branch: int) -> bytes: ...
+
+    def load(self, branch: int, state: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class DraftHead(Protocol):
+    """A small network that predicts a model's next tokens from its hidden states."""
+
+    @property
+    def sites(self) -> Sequence[Site]:
+        """What it reads of the target."""
+
+    @property
+    def topology(self) -> Topology: ...
+
+    def open(self, allocation: Allocation) -> HeadContext: ...
+
+
+@runtime_checkable
+class DraftHeads(Protocol):
+    """Optional: a model that can be drafted for from its hidden states."""
+
+    def draft_head(self, path: str | None) -> DraftHead:
+        """Its own NextN head, or an EAGLE-3 head from a file. Refuses one that does not fit."""
+
+
+@runtime_checkable
 class Embedding(Protocol):
     """Optional: a model that can pool its final hidden states."""
 
@@ -248,4 +298,7 @@ class SamplerChain(Protocol):
 class NativeSampling(Protocol):
     """Optional: a model whose engine can run a sampling plan itself."""
 
-    def sampler_chain(self, plan: Sampling, history: Sequence[int]) -> SamplerChain: ...
+    def sampler_chain(
+        self, plan: Sampling, history: Sequence[int], grammar: str | None = None
+    ) -> SamplerChain:
+        """``grammar`` is GBNF. It applies first, and to drawn tokens only."""

@@ -24,11 +24,11 @@ Hidden: TypeAlias = NDArray[np.floating]
 MAX_SCALE = 1e30
 
 if TYPE_CHECKING:  # What a caller may give, as opposed to what is kept and decoded.
-    _Sites: TypeAlias = Sites
-    _Positions: TypeAlias = Positions
+    SitesField: TypeAlias = Sites
+    PositionsField: TypeAlias = Positions
 else:
-    _Sites = Site | str | tuple[Site | str, ...]
-    _Positions = int | str | tuple[int, ...]
+    SitesField = Site | str | tuple[Site | str, ...]
+    PositionsField = int | str | tuple[int, ...]
 
 
 def _scale(name: str, value: object) -> float:
@@ -38,7 +38,7 @@ def _scale(name: str, value: object) -> float:
 class Steering(Record, frozen=True, dict=True, kw_only=True, tag_field="kind"):
     """The base of all that ``steer`` takes."""
 
-    positions: _Positions = "all"
+    positions: PositionsField = "all"
     """"all", "prompt", "generated" or chosen ones, where -1 is the prompt's last."""
 
     def __post_init__(self) -> None:
@@ -73,7 +73,7 @@ class Steering(Record, frozen=True, dict=True, kw_only=True, tag_field="kind"):
 class Edit(Steering, frozen=True):
     """A change to the rows at one site, or the same change at several."""
 
-    site: _Sites
+    site: SitesField
 
     def __post_init__(self) -> None:
         super().__post_init__()

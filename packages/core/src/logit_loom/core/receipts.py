@@ -3,12 +3,15 @@
 from typing import Any, Literal, TypeAlias
 
 from .backend import Allocation, Identity, Placement
+from .constraints import AnyConstraint
 from .documents import Document, Record
 from .edits import Stored
 from .sampling import Sampling
 
 Finish: TypeAlias = Literal["length", "end", "stop", "cancelled", "context", "error"]
 """Why a generation ended. Only an error's ``partial`` output says ``"error"``."""
+
+Outcome: TypeAlias = Literal["accepted", "rejected", "cancelled", "failed"]
 
 
 class StageRecord(Record, frozen=True):
@@ -54,6 +57,44 @@ class Applied(Record, frozen=True):
     spans: tuple[Span, ...]
 
 
+class Round(Record, frozen=True):
+    """One draft. Tokens that the generation ended before count as rejected."""
+
+    proposed: int
+    accepted: int
+    rejected: int
+
+
+class Speculation(Record, frozen=True):
+    drafter: dict[str, Any]
+    rounds: tuple[Round, ...] = ()
+
+
+class AttemptRecord(Record, frozen=True):
+    outcome: Outcome
+    stream: int
+    tokens: int
+    receipt: str
+    """The digest that its receipt has without ``projection``."""
+    reason: str | None = None
+
+
+class Projection(Record, frozen=True):
+    """What some attempts were bound to, and all of them so far."""
+
+    checkpoint: str
+    validator: str
+    feedback: str | None
+    limit: int
+    attempts: tuple[AttemptRecord, ...] = ()
+
+
+class CaptureRecord(Record, frozen=True):
+    positions: tuple[int, ...]
+    digests: dict[str, str]
+    """Of what was kept at each site."""
+
+
 class Receipt(Document, frozen=True, kw_only=True):
     """Everything that went into one generation, and what came out."""
 
@@ -82,6 +123,7 @@ class Receipt(Document, frozen=True, kw_only=True):
     stops: tuple[bytes, ...] = ()
     transforms: tuple[StageRecord, ...] = ()
     observers: tuple[StageRecord, ...] = ()
+    constraint: AnyConstraint | None = None
     steering: tuple[Stored, ...] = ()
     """What the request itself asked for, apart from the scopes of its branch."""
     applied: Applied | None = None
@@ -92,4 +134,12 @@ class Receipt(Document, frozen=True, kw_only=True):
     finish: Finish
     end_token: int | None = None
     stop: bytes | None = None
+    incomplete: bool = False
+    """Whether there is a constraint, and the output stopped short of meeting it."""
+    speculation: Speculation | None = None
+    projection: Projection | None = None
+    plan: str | None = None
+    """The digest of the text plan that ran, if one did. Then follow its captures and checkpoint."""
+    captures: tuple[CaptureRecord, ...] = ()
+    checkpoint: str | None = None
     seconds: float

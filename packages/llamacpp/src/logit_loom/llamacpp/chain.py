@@ -11,8 +11,7 @@ from logit_loom.core import Draw, InvalidInput, Sampling, Unsupported, checks
 from logit_loom.core.backend import Logits
 
 from .engine import Handle, api
-
-_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+from .grammar import CANDIDATE, NativeGrammar, apply
 
 # The chain works in float32 with no guard against overflow, and would sort the resulting NaNs.
 _COLDEST = 1e-6
@@ -20,7 +19,14 @@ _LARGEST_LOGIT = 1e25
 
 
 class LlamaChain:
-    def __init__(self, model: Handle, size: int, plan: Sampling, history: Sequence[int]) -> None:
+    def __init__(
+        self,
+        model: Handle,
+        size: int,
+        plan: Sampling,
+        history: Sequence[int],
+        grammar: NativeGrammar | None = None,
+    ) -> None:
         checks.token_ids("logit_bias", plan.logit_bias.keys(), size)
         if 0 < plan.temperature < _COLDEST:
             raise InvalidInput(
@@ -31,6 +37,8 @@ class LlamaChain:
         self._chain = Handle(pointer, api.llama_sampler_free)
         self._size = size
         self._banned = [token for token, bias in plan.logit_bias.items() if bias == -np.inf]
+        self._banned += grammar.misread if grammar else []
+        self._grammar = grammar
         for link in _links(api.llama_model_get_vocab(model), size, plan):
             api.llama_sampler_chain_add(pointer, link)
         window = max(plan.penalty_window, plan.dry.window if plan.dry else 0)
@@ -43,17 +51,15 @@ class LlamaChain:
         # Masked tokens stay out: they would turn the chain's entropy into NaN.
         allowed = logits > -np.inf
         allowed[self._banned] = False
-        if not (ids := np.flatnonzero(allowed)).size:
+        ids = np.flatnonzero(allowed)
+        if not (ids := self._grammar.allowed(ids) if self._grammar else ids).size:
             raise InvalidInput("every token is masked, so none can be drawn")
-        buffer = np.zeros(ids.size, _CANDIDATE)
+        buffer = np.zeros(ids.size, CANDIDATE)
         buffer["id"], buffer["logit"] = ids, logits[ids].clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)
-        data = buffer.ctypes.data_as(ctypes.POINTER(api.llama_token_data))
-        array = api.llama_token_data_array(data, ids.size, -1, False)
-        api.llama_sampler_apply(self._chain, ctypes.byref(array))
-        # XTC drops its tokens by moving the pointer.
-        start = (ctypes.addressof(array.data.contents) - buffer.ctypes.data) // buffer.itemsize
-        left = buffer[start : start + array.size]
-        token = int(left["id"][array.selected])
+        left, selected = apply(self._chain, buffer)
+        token = int(left["id"][selected])
+        if self._grammar:
+            self._grammar.accept(token)
         api.llama_sampler_accept(self._chain, token)
         return Draw(token, left["id"], left["p"])
 
@@ -61,6 +67,7 @@ class LlamaChain:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         twin._chain = Handle(api.llama_sampler_clone(self._chain), api.llama_sampler_free)
+        twin._grammar = self._grammar and self._grammar.clone()
         return twin
 
     def __reduce__(self) -> NoReturn:

@@ -29,6 +29,8 @@ from .opening import new_context
 from .states import load_state, save_state
 from .tapping import Splitting, Tapper
 
+_RECURRENT_PART = api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
 
 class Shared(NamedTuple):
     """What a context needs of its model."""
@@ -64,6 +66,7 @@ class LlamaContext:
         recurrent = api.llama_model_is_recurrent(shared.model)
         self._recurrent = hybrid or recurrent
         self._splitting = Splitting(self._separate or self._recurrent, self._separate or recurrent)
+        self._marks: dict[int, tuple[int, bytes]] = {}
         self._lock = threading.Lock()
         self._lengths: dict[int, int] = {}  # As the last decode left them, to save asking.
 
@@ -148,17 +151,12 @@ class LlamaContext:
     def _undo(self, context: Handle, rows: Sequence[Row]) -> Callable[[], None]:
         """A function that takes these rows back, once they have been decoded."""
         starts = {row.branch: row.position for row in reversed(rows)}
-        partial = api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-        states = {
-            b: save_state(context, b, partial) for b, at in starts.items() if self._recurrent and at
-        }
+        for branch in starts:
+            self._mark(context, branch)
 
         def undo() -> None:
-            for branch, start in starts.items():
-                if branch in states:
-                    load_state(context, branch, states[branch], partial)
-                if not api.llama_memory_seq_rm(self._memory, branch, start or -1, -1):
-                    raise BackendError(f"llama.cpp could not take rows back: {recent_errors()}")
+            if not all(self._truncate(context, *start) for start in starts.items()):
+                raise BackendError(f"llama.cpp could not take rows back: {recent_errors()}")
 
         return undo
 
@@ -218,18 +216,37 @@ class LlamaContext:
         if outputs * self._vocabulary_size >= 2**29:
             raise InvalidInput(f"the logits of {outputs} rows are over the limit of 2 GiB at once")
 
+    def mark(self, branch: int) -> bool:
+        with self._using(branch) as context:
+            self._mark(context, branch)
+        return bool(self._recurrent)
+
+    def _mark(self, context: Handle, branch: int) -> None:
+        """A recurrent state cannot be wound back, so keep a copy. Attention needs none."""
+        if self._recurrent and (length := self._length(branch)):
+            self._marks[branch] = length, save_state(context, branch, _RECURRENT_PART)
+
     def truncate(self, branch: int, length: int) -> bool:
-        with self._using(branch):
+        with self._using(branch) as context:
             length = checks.integer("length", length, 0, self._length(branch))
             # A saved state holds only the window, so after a load the way back is gone.
             oldest = api.llama_memory_seq_pos_min(self._memory, branch) if self._window else 0
             if 0 < length < self._length(branch) and oldest > max(length - self._window, 0):
                 return False
-            return bool(api.llama_memory_seq_rm(self._memory, branch, length, -1))
+            return self._truncate(context, branch, length)
+
+    def _truncate(self, context: Handle, branch: int, length: int) -> bool:
+        marked, state = self._marks.get(branch, (-1, b""))
+        if marked == length < self._length(branch):
+            load_state(context, branch, state, _RECURRENT_PART)
+        done = bool(api.llama_memory_seq_rm(self._memory, branch, length or -1, -1))
+        if done and length < marked:
+            del self._marks[branch]
+        return done
 
     def drop(self, branch: int) -> None:
-        with self._using(branch):
-            api.llama_memory_seq_rm(self._memory, branch, -1, -1)
+        with self._using(branch) as context:
+            self._truncate(context, branch, 0)
 
     def copy(self, source: int, target: int) -> None:
         if source == target:
@@ -239,9 +256,9 @@ class LlamaContext:
             # and a save or a load before that would get in its way.
             self.load(target, self.save(source))
             return
-        with self._using(source, target):
+        with self._using(source, target) as context:
             if self._length(target):
-                api.llama_memory_seq_rm(self._memory, target, -1, -1)
+                self._truncate(context, target, 0)
             api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
     def save(self, branch: int) -> bytes:
@@ -250,7 +267,7 @@ class LlamaContext:
 
     def load(self, branch: int, state: bytes) -> None:
         with self._using(branch) as context:
-            api.llama_memory_seq_rm(self._memory, branch, -1, -1)
+            self._truncate(context, branch, 0)
             load_state(context, branch, state)
 
     def close(self) -> None:

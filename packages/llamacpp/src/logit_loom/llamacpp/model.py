@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Self
@@ -13,6 +14,7 @@ from logit_loom.core import (
     Allocation,
     CancellationToken,
     Context,
+    DraftHead,
     Identity,
     InvalidInput,
     Lora,
@@ -24,16 +26,18 @@ from logit_loom.core import (
     Unsupported,
     Vocabulary,
     checks,
+    file_digest,
     group_sites,
 )
 from logit_loom.core.backend import Pooling
 from logit_loom.core.files import StrPath
 
-from . import devices, embedding, engine, trial
+from . import devices, embedding, engine, heads, trial
 from .adapters import AdapterStore
 from .chain import LlamaChain
 from .context import LlamaContext, Shared
 from .engine import Handle, Owner, api
+from .grammar import NativeGrammar
 from .source import Source, read_source
 from .survey import Found, look
 from .vocabulary import LlamaVocabulary
@@ -95,6 +99,10 @@ class LlamaCpp:
         adapters = AdapterStore(handle, source, partial(look, handle, self._info))
         cropped = frozenset(found.site for found in sites if found.cropped)
         self._shared = Owner("model", Shared(handle, adapters, cropped))
+        self._source, self._gpus = source, gpus
+        self._placed = device.lower() if gpus else "cpu", gpu_blocks, threads
+        self._heads = Owner("model", dict[str | None, heads.LlamaHead]())
+        self._lock = threading.Lock()
         self._ranks = _setting(source, "pooling_type") == api.LLAMA_POOLING_TYPE_RANK
 
     @property
@@ -117,6 +125,26 @@ class LlamaCpp:
     def check_adapters(self, adapters: Sequence[Lora]) -> None:
         self._shared.get().adapters.load(adapters)
 
+    def draft_head(self, path: str | None) -> DraftHead:
+        source = self._source
+        if path is None:
+            heads.require_nextn(source, self._info.topology)
+        with self._lock:
+            loaded, key = self._heads.get(), path and file_digest(path)
+            if key not in loaded:
+                if path:
+                    heads.eagle_inputs(read_source(path), source, self._info)
+                trial.require_survival(source, *self._placed, head=path or "")
+                loaded[key] = self._load_head(path)
+            return loaded[key]
+
+    def _load_head(self, path: str | None) -> heads.LlamaHead:
+        model, info = self._owner.get(), self._info
+        if not path:
+            return heads.LlamaHead(model, info, [heads.nextn_input(model, info)], None)
+        sites = heads.eagle_inputs(source := read_source(path), self._source, info)
+        return heads.LlamaHead(model, info, sites, _load(source, self._gpus, None))
+
     def embed(
         self, texts: Sequence[Sequence[int]], pooling: Pooling, cancel: CancellationToken | None
     ) -> NDArray[np.float32]:
@@ -125,14 +153,21 @@ class LlamaCpp:
             raise Unsupported("rerankers and T5-style models cannot embed")
         return embedding.embed(model, self._info, texts, pooling, cancel)
 
-    def sampler_chain(self, plan: Sampling, history: Sequence[int]) -> SamplerChain:
+    def sampler_chain(
+        self, plan: Sampling, history: Sequence[int], grammar: str | None = None
+    ) -> SamplerChain:
         for breaker in plan.dry.breakers if plan.dry else ():
             for start in range(len(spelled := breaker.encode())):
                 self._vocabulary.tokenize(spelled[start:])  # As the engine will, unguarded.
-        return LlamaChain(self._owner.get(), self._info.vocabulary_size, plan, history)
+        model = self._owner.get()
+        own = (
+            None if grammar is None else NativeGrammar(model, self._vocabulary, self._info, grammar)
+        )
+        return LlamaChain(model, self._info.vocabulary_size, plan, history, own)
 
     def close(self) -> None:
         """Let go of the weights. They are freed once their last context is closed."""
+        self._heads.close()
         self._shared.close()
         self._owner.close()
 
@@ -143,6 +178,7 @@ def _load(source: Source, gpus: list[devices.Gpu], gpu_blocks: int | None) -> Ha
     params.devices = ctypes.addressof(pointers)
     # The engine counts the output layer as the first one to offload.
     params.n_gpu_layers = 0 if not gpus else -1 if gpu_blocks is None else gpu_blocks + 1
+    params.load_mtp = heads.has_nextn(source)
     with engine.uninterrupted():
         if not (pointer := api.llama_model_load_from_file(os.fsencode(source.path), params)):
             raise InvalidInput(f"llama.cpp cannot load {source.path}: {engine.recent_errors()}")

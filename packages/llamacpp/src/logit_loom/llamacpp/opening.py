@@ -11,7 +11,10 @@ from .engine import ADAPTER_LIST, Handle, api, recent_errors, uninterrupted
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-def new_context(model: Handle, info: ModelInfo, allocation: Allocation, **settings: Any) -> Handle:
+def new_context(
+    model: Handle, info: ModelInfo, allocation: Allocation, *needs: object, **settings: Any
+) -> Handle:
+    """``needs`` and ``settings`` are kept alive as long as the context."""
     if allocation.context > info.trained_context:
         raise InvalidInput(
             f"a context of {allocation.context} tokens is past the {info.trained_context} that "
@@ -54,7 +57,7 @@ def new_context(model: Handle, info: ModelInfo, allocation: Allocation, **settin
                 f"llama.cpp could not make a context of {allocation.branches} x "
                 f"{allocation.context} tokens ({reason}); try a smaller one"
             )
-        return Handle(pointer, _free_context, (model, settings))
+        return Handle(pointer, _free_context, (model, needs, settings))
 
 
 def _free_context(pointer: int) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import msgspec
 
-from logit_loom.core import BackendError, InvalidInput
+from logit_loom.core import BackendError, InvalidInput, file_digest
 from logit_loom.core.files import Memo
 
 from . import engine
@@ -32,20 +32,29 @@ _log = logging.getLogger("logit_loom.llamacpp")
 
 
 def require_survival(
-    source: Source, device: str, gpu_blocks: int | None, threads: int
+    source: Source, device: str, gpu_blocks: int | None, threads: int, head: str | None = None
 ) -> list[Found]:
     """Return only if this engine has loaded and run these very bytes without dying.
 
-    Gives the sites that the trial found, which spares every later load a decode.
+    Gives the sites that the trial found, which spares every later load a decode. With
+    ``head``, it tries that file's draft head too, or with "" the model's own.
     """
-    memo = Memo("trials", _EDITION, source.digest, engine.binaries(), device, gpu_blocks)
+    memo = Memo(
+        "trials",
+        _EDITION,
+        source.digest,
+        engine.binaries(),
+        device,
+        gpu_blocks,
+        head and file_digest(head),
+    )
     if (verdict := memo.read()) is None:
-        options = {"device": device, "gpu_blocks": gpu_blocks, "threads": threads}
+        options = {"device": device, "gpu_blocks": gpu_blocks, "threads": threads, "head": head}
         memo.write(verdict := _try(source, json.dumps(options)))
     if not verdict.startswith(PASSED):
         raise InvalidInput(
-            f"{source.path} is malformed: it crashed llama.cpp in a trial process ({verdict}). "
-            f"Convert or download it again; to repeat the trial, delete {memo.path}"
+            f"{head or source.path} is malformed: it crashed llama.cpp in a trial process "
+            f"({verdict}). Convert or download it again; to repeat the trial, delete {memo.path}"
         )
     return msgspec.json.decode(verdict.removeprefix(PASSED).strip() or "[]", type=list[Found])
 

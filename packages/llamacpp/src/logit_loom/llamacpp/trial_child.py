@@ -8,9 +8,10 @@ import msgspec
 
 from logit_loom.core import Allocation, LoomError, Row, Unsupported
 
+from . import heads
 from .model import LlamaCpp
 from .source import read_source
-from .survey import survey
+from .survey import Found, survey
 from .trial import PASSED, REFUSED
 
 
@@ -37,18 +38,24 @@ def main(path: str, options: str) -> int:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    settings, sites = json.loads(options), list[Found]()
+    head = settings.pop("head")
     try:
-        model = LlamaCpp(source := read_source(path), (), **json.loads(options))
+        model = LlamaCpp(source := read_source(path), (), **settings)
         generates = exercise(model)
+        if head is not None:
+            sites = survey(model._owner.get(), model.info, source.header)
+            model.close()
+            with suppress(Unsupported):  # Which the parent finds again, and says as such.
+                heads.exercise(LlamaCpp(source, sites, **settings)._load_head(head))
     except LoomError as error:
         print(json.dumps(str(error)))
         return REFUSED
     print(PASSED, flush=True)
     with suppress(LoomError):
         if generates:
-            print(
-                msgspec.json.encode(survey(model._owner.get(), model.info, source.header)).decode()
-            )
+            sites = sites or survey(model._owner.get(), model.info, source.header)
+            print(msgspec.json.encode(sites).decode())
     return 0
 
 

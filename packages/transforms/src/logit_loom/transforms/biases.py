@@ -113,9 +113,11 @@ class MaskAt(ReadyMade, frozen=True):
                 mask(step)
 
 
+READY_MADE: dict[str, Any] = {k.FORMAT: k for k in (TokenBias, RankBias, Ban, AllowOnly, MaskAt)}
+
+
 def from_plan(plan: dict[str, Any]) -> Callable[[Step], None]:
     """The ready-made transform that a receipt describes. No other code can be named."""
-    kinds: dict[str, Any] = {k.FORMAT: k for k in (TokenBias, RankBias, Ban, AllowOnly, MaskAt)}
-    kind = kinds[checks.one_of("transform", plan.get("format"), kinds)]
+    kind = READY_MADE[checks.one_of("transform", plan.get("format"), READY_MADE)]
     transform: Callable[[Step], None] = kind.from_json(json.dumps(plan))
     return transform

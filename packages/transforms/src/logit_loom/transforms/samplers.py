@@ -160,7 +160,7 @@ def require_candidate(logits: Logits) -> None:
     if peak(logits) == -np.inf:
         raise AllMasked(
             "every token is masked, so none can be drawn; "
-            "the transforms and logit_bias must leave at least one logit above -inf"
+            "the transforms, the constraint and logit_bias must leave at least one logit above -inf"
         )
 
 
