@@ -1,10 +1,12 @@
 """A tour of what the library does, on a small model."""
 
 from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
 
 from rich.console import Console
 
-from logit_loom.core import ControlVector, Dry, LoomError, Receipt, Sampling, Site
+from logit_loom.core import ControlVector, Dry, JsonSchema, LoomError, Receipt, Sampling, Site
 from logit_loom.runtime import Checkpoint, Each, Loom
 from logit_loom.transforms import Ban, Event, Stage, Step
 
@@ -17,6 +19,13 @@ SUBJECTS = "The film was", "My day has been", "The food here is"
 SAMPLING = Sampling(temperature=0.8, top_k=40, dry=Dry(), seed=7)
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+@dataclass
+class Pet:
+    species: Literal["cat", "dog", "fish"]
+    legs: Literal[0, 2, 4]
+    purrs: bool
 
 
 def heading(text: str) -> None:
@@ -98,14 +107,18 @@ def main() -> None:
         for strength, out in zip(strengths, outs, strict=True):
             console.print(f"{strength:+.1f} {out.text!r}")
 
-        heading("6. Input that would abort the engine is an error, and the model goes on.")
+        heading("6. Hold the output to a JSON schema.")
+        question = loom.chat_tokens([{"role": "user", "content": "Describe a cat as JSON."}])
+        console.print(loom.complete(question, constraint=JsonSchema(Pet, whitespace=1)).text)
+
+        heading("7. Input that would abort the engine is an error, and the model goes on.")
         for prompt in ([10**6], "\x04"):
             try:
                 loom.complete(prompt)
             except LoomError as error:
                 console.print(f"{prompt!r} -> {type(error).__name__}: {error}")
 
-        heading("7. The receipt of 2 says what ran, and runs again.")
+        heading("8. The receipt of 2 says what ran, and runs again.")
         receipt.save(path := STATE / "demo-receipt.json")
         console.print(f"model       sha256 {receipt.identity.model}")
         console.print(f"sampling    {receipt.to_dict()['sampling']}")

@@ -12,7 +12,8 @@ from subprocess import PIPE
 import msgspec
 import pytest
 
-from logit_loom.core import Dry, Mirostat, Receipt, Sampling, Xtc
+from logit_loom.core import Dry, Lora, Mirostat, Receipt, Regex, Sampling, Site, SteeringVector, Xtc
+from logit_loom.testing.adapters import seeded_adapter
 
 LOOM = [sys.executable, "-m", "logit_loom.cli"]
 
@@ -152,3 +153,22 @@ def test_convert_makes_the_catalogs_file(smollm, smollm_folder, tmp_path):
     )
     assert json.loads(out)["sha256"] == smollm.info.identity.model
     (tmp_path / "m.gguf").unlink()
+
+
+def test_constraints_steering_and_drafts_from_flags(tiny, tiny_path, tmp_path):
+    adapter = seeded_adapter(tmp_path / "a:b.gguf", tiny_path)
+    (vector := SteeringVector({Site("residual", 1): range(64)})).save(tmp_path / "v.gguf")
+    (grammar := tmp_path / "g.gbnf").write_bytes(
+        'root ::= w "!"\r\nw ::= [a-z]{9}\r\n'.encode("utf-16")
+    )
+    flags = "--lora", f"{adapter}:0.5", "--vector", f"{tmp_path}/v.gguf:-0.1", "--draft", tiny_path
+    out, said = loom("run", tiny_path, "a", "--grammar", grammar, *flags)
+    steering = Lora(adapter, 0.5), -0.1 * vector
+    assert out == tiny.complete("a", constraint=Regex("[a-z]{9}!"), steering=steering).text + "\n"
+    assert "drafted tokens accepted" in said
+    (schema := tmp_path / "s.json").write_bytes(b'\xef\xbb\xbf{"const": [1, 2]}')
+    assert "incomplete" in loom("run", tiny_path, "a", "--schema", schema, "-n", 2, status=1)[1]
+    assert "only one" in loom("run", tiny_path, "a", "--schema", "{}", "--regex", "a", status=2)[1]
+    assert (
+        "--top-k cannot go" in loom("run", tiny_path, "--plan", schema, "--top-k", 1, status=2)[1]
+    )

@@ -71,3 +71,11 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
 
 def _visible(text: str) -> str:
     return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def read_input() -> bytes:
+    """Standard input, as UTF-8 and without the byte-order mark that Windows puts on text."""
+    data = sys.stdin.buffer.read() if sys.stdin else b""
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return data.decode("utf-16", errors="replace").encode()
+    return data.removeprefix(b"\xef\xbb\xbf")

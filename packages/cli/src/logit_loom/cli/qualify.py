@@ -10,8 +10,7 @@ from logit_loom.core import InvalidInput, TextModel, Unsupported, checks
 from logit_loom.models import locate
 from logit_loom.runtime import Loom
 
-from .output import AsJson, Directory, note, progress, write, write_json, write_table
-from .run import _read_input
+from .output import AsJson, Directory, note, progress, read_input, write, write_json, write_table
 
 if TYPE_CHECKING:
     from logit_loom.lens import Comparison
@@ -67,7 +66,7 @@ def qualify(
         raise InvalidInput("--imitate is an option of the reference, which --against replaces")
     checks.integer("--max-tokens", max_tokens, 1, 2**24)
     path, other = locate(model, directory), None if against is None else locate(against, directory)
-    text = _read_input() if prompt == "-" else os.fsencode(PASSAGE if prompt is None else prompt)
+    text = read_input() if prompt == "-" else os.fsencode(PASSAGE if prompt is None else prompt)
 
     with ExitStack() as stack:
         baseline: TextModel

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,9 +13,10 @@ from logit_loom.core import CancellationToken, Dry, InvalidInput, Mirostat, Samp
 from logit_loom.core.files import require_writable
 from logit_loom.core.prompts import Prompt
 from logit_loom.models import locate
-from logit_loom.runtime import Loom
+from logit_loom.runtime import Generation, Loom, Options, TextPlan
 
-from .output import AsJson, Directory, note, write, write_json
+from . import controls
+from .output import AsJson, Directory, note, read_input, write, write_json
 
 INTERRUPTED = 130
 
@@ -26,9 +26,20 @@ def _sampling_option(text: str, **more: Any) -> Any:
     return typer.Option(help=text, rich_help_panel=panel, **more)
 
 
+def _control_option(text: str, **more: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Constraints, steering and speculation", **more)
+
+
 def run(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="A GGUF file, or the id of a fetched profile.")],
-    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read standard input.")],
+    prompt: Annotated[
+        str | None, typer.Argument(help="The prompt, or - to read standard input.")
+    ] = None,
+    plan: Annotated[
+        Path | None,
+        typer.Option(help="A text plan in JSON or TOML, in place of a prompt and options."),
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message, with --chat.")] = None,
     special: Annotated[
@@ -47,6 +58,20 @@ def run(
     device: Annotated[str, typer.Option(help="auto, cpu, gpu, or a name like cuda:0.")] = "auto",
     threads: Annotated[int | None, typer.Option(help="CPU threads.")] = None,
     directory: Directory = None,
+    schema: Annotated[
+        str | None, _control_option("A JSON schema's file, or the JSON itself.")
+    ] = None,
+    regex: Annotated[str | None, _control_option("A pattern for the whole output.")] = None,
+    grammar: Annotated[Path | None, _control_option("A GBNF or Lark file.")] = None,
+    lora: Annotated[
+        list[str] | None, _control_option("An adapter. Repeatable.", metavar="FILE[:SCALE]")
+    ] = None,
+    vector: Annotated[
+        list[str] | None, _control_option("A steering vector. Repeatable.", metavar="FILE[:SCALE]")
+    ] = None,
+    draft: Annotated[
+        str | None, _control_option("lookup, mtp, or a draft model or EAGLE-3 head.")
+    ] = None,
     temperature: Annotated[float | None, _sampling_option("0 is greedy.")] = None,
     seed: Annotated[int | None, _sampling_option("By default, one is drawn.")] = None,
     top_k: Annotated[int | None, _sampling_option("Keep the k best.")] = None,
@@ -103,29 +128,38 @@ def run(
         raise InvalidInput("--system needs --chat")
     if logprobs is not None and not as_json:
         raise InvalidInput("--logprobs needs --json")
+    if (prompt is None) == (plan is None):
+        raise InvalidInput("give a prompt or --plan, and not both")
     path = locate(model, directory)
     if receipt:
         require_writable(receipt)
-        if receipt.exists() and path.exists() and receipt.samefile(path):
-            raise InvalidInput(f"--receipt {receipt} would replace the model")
-    data = _read_input() if prompt == "-" else os.fsencode(prompt)
-    stops = [os.fsencode(sequence) for sequence in stop or ()]
-
-    with Loom.load(path, device=device, threads=threads) as loom:
-        tokens = _prompt(loom, data, chat, system, special)
-        with (
-            _ctrl_c_cancels() as cancel,
-            loom.stream(
-                tokens,
-                exact=exact,
-                max_tokens=max_tokens,
-                sampling=sampling,
-                sampler=sampler,  # type: ignore[arg-type]
-                stop=stops,
-                logprobs=logprobs,
-                cancel=cancel,
-            ) as stream,
-        ):
+        for name, other in (("model", path), ("plan", plan)):
+            if other and receipt.exists() and other.exists() and receipt.samefile(other):
+                raise InvalidInput(f"--receipt {receipt} would replace the {name}")
+    if plan:
+        _require_only_plan(context)
+        whole = TextPlan.load(plan)
+        with Loom.load(path, device=device, threads=threads) as loom, _ctrl_c_cancels() as cancel:
+            shown = None if as_json else lambda event: write(event.text)
+            result = loom.run(whole, cancel=cancel, on_event=shown)
+        if receipt:
+            result.receipt.save(receipt)
+        _finish(result.generation, result.to_dict() if as_json else None, cancel)
+        return
+    data = read_input() if prompt == "-" else os.fsencode(prompt or "")
+    options: Options = {
+        "max_tokens": max_tokens,
+        "sampling": sampling,
+        "sampler": sampler,  # type: ignore[typeddict-item]
+        "stop": [os.fsencode(sequence) for sequence in stop or ()],
+        "logprobs": logprobs,
+        "constraint": controls.constraint(schema, regex, grammar),
+        "steering": controls.steering(lora, vector),
+        "speculation": controls.drafter(draft, directory),
+    }
+    with Loom.load(path, device=device, threads=threads) as loom, _ctrl_c_cancels() as cancel:
+        tokens, options["cancel"] = _prompt(loom, data, chat, system, special), cancel
+        with loom.stream(tokens, exact=exact, **options) as stream:
             try:
                 for event in stream:
                     if not as_json:
@@ -134,16 +168,36 @@ def run(
                 stream.close()
                 if receipt:
                     stream.result.receipt.save(receipt)
-    out = stream.result
-    if as_json:
-        write_json(out.to_dict())
+    _finish(stream.result, stream.result.to_dict() if as_json else None, cancel)
+
+
+def _require_only_plan(context: typer.Context) -> None:
+    beside = {"model", "plan", "receipt", "as_json", "device", "threads", "directory"}
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        if option.name not in beside and source and source.name == "COMMANDLINE":
+            raise InvalidInput(f"{option.opts[0]} cannot go with --plan; put it in the plan")
+
+
+def _finish(out: Generation, document: object, cancel: CancellationToken) -> None:
+    if document:
+        write_json(document)
     else:
         write("" if out.text.endswith("\n") else "\n")
-        used = out.receipt.sampling and out.receipt.sampling.seed
-        seeded = "" if used is None else f", seed {used}"
-        note(f"[{len(out.tokens)} tokens in {out.receipt.seconds:.1f} s, {out.finish}{seeded}]")
+        facts = [f"{len(out.tokens)} tokens in {out.receipt.seconds:.1f} s", out.finish]
+        if (used := out.receipt.sampling and out.receipt.sampling.seed) is not None:
+            facts.append(f"seed {used}")
+        if drafts := out.receipt.speculation:
+            accepted, proposed = (
+                sum(getattr(r, n) for r in drafts.rounds) for n in ("accepted", "proposed")
+            )
+            facts.append(f"{accepted} of {proposed} drafted tokens accepted")
+        note(f"[{', '.join(facts)}]")
     if cancel.cancelled:
         raise typer.Exit(INTERRUPTED)
+    if out.incomplete:
+        note("the output is incomplete: it stopped before it met the constraint")
+        raise typer.Exit(1)
 
 
 def _plan(kind: type, **fields: object) -> Any:
@@ -158,14 +212,6 @@ def _bias(text: str) -> tuple[int, float]:
         return int(token), float(bias)
     except ValueError:
         raise InvalidInput(f"--logit-bias takes ID=BIAS, such as 42=-1.5, not {text!r}") from None
-
-
-def _read_input() -> bytes:
-    """Standard input, as UTF-8 and without the byte-order mark that Windows puts on text."""
-    data = sys.stdin.buffer.read() if sys.stdin else b""
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return data.decode("utf-16", errors="replace").encode()
-    return data.removeprefix(b"\xef\xbb\xbf")
 
 
 def _prompt(loom: Loom, data: bytes, chat: bool, system: str | None, special: bool) -> Prompt:

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from logit_loom.core import LoomError
+from logit_loom.core import Allocation, LoomError
 
 from .decoder import Decoder
 from .request import Limits, Request
 from .run import Run
 from .slot import Slot
+from .speculation import longest_draft
 from .step import advance
 from .trail import Trail
 
@@ -44,8 +45,13 @@ class Job:
     def __post_init__(self) -> None:
         self.trail = self.request.steering.trail(len(self.request.prompt))
 
+    def require_room(self, allocation: Allocation) -> None:
+        self.request.require_room(allocation.context)
+        if self.request.drafter:
+            longest_draft(self.request.drafter, allocation)
+
     def check(self, decoder: Decoder) -> None:
-        self.request.require_room(decoder.allocation.context)
+        self.require_room(decoder.allocation)
         decoder.admit(self.request.steering.items)
 
 
@@ -95,6 +101,7 @@ class Batcher:
                 continue
             run = self._running[job] = Run(decoder, slot, job.request, job.limits)
             try:
+                run.begin()
                 if slot.logits is None and len(slot) <= decoder.allocation.context:
                     decoder.fill({slot: len(slot) - 1}).checked()
             except LoomError as error:

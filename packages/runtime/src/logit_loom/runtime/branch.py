@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from logit_loom.core import (
     CancellationToken,
@@ -27,6 +27,7 @@ from logit_loom.transforms.pipeline import Transform
 
 from .capture import DEFAULT_BUDGET, Capture, Keep, require_visible
 from .checkpoint import Checkpoint, load_cache, take_checkpoint, unpack
+from .drafters import SpeculationOption
 from .generation import Generation
 from .pool import Pool
 from .rebuilding import supply
@@ -38,6 +39,7 @@ from .request import (
     read_cancel,
     read_limits,
     read_options,
+    read_speculation,
     require_prompt,
     require_room,
 )
@@ -151,16 +153,10 @@ class Branch:
         ``positions`` is "all", "prompt", "generated" or chosen ones, where -1 is the prompt's last.
         A call that could take the capture past ``budget`` bytes is refused before it starts.
         """
-        with self._claim():
-            decoder, slot = self._pool.decoder, self._slot
-            listed = [site for some in sites for site in as_sites("sites", some)]
-            capture = Capture(decoder.info.topology, listed, positions, keep, budget)
-            for site in capture:
-                require_visible(site, decoder.allocation)
-            capture._check(slot.trail, 0, 0)
-            capture._detach = partial(self._end_capture, capture)
-            slot.captures = [*slot.captures, capture]
-            return capture
+        listed = [site for some in sites for site in as_sites("sites", some)]
+        return self._attach(
+            Capture(self._pool.decoder.info.topology, listed, positions, keep, budget)
+        )
 
     def generate(self, **options: Unpack[Options]) -> Generation:
         """Generate from the history, and add the tokens to it."""
@@ -179,6 +175,7 @@ class Branch:
         transforms: Iterable[Transform] = (),
         sampler: SamplerOption | None = None,
         steering: SteeringOption | None = None,
+        speculation: SpeculationOption | None = None,
         observers: Iterable[Observer] | None = None,
     ) -> Generation:
         """Go on with the last request as if it had never stopped: same sampler, state and stops.
@@ -186,11 +183,26 @@ class Branch:
         After a stop sequence, only new bytes can match. After an end token, nothing follows.
         A checkpoint file holds no code and no path, so after one, give again your ``transforms``,
         your ``sampler``, and the functions and adapters in the request's ``steering``.
-        ``observers`` replace the request's.
+        ``observers`` and ``speculation`` replace the request's.
         """
+        return drain(
+            self._resume(max_tokens, cancel, steering, speculation, transforms, sampler, observers)
+        )
+
+    def _resume(
+        self,
+        max_tokens: int | None,
+        cancel: CancellationToken | None,
+        steering: SteeringOption | None,
+        speculation: SpeculationOption | None,
+        *callbacks: Any,
+    ) -> Stream:
         with self._claim() as claim:
             request, progress = self._pending()
-            request = supply(request, transforms, sampler, observers)
+            if speculation is not None:
+                drafter, own = read_speculation(self._pool.model, speculation)
+                request = replace(request, drafter=drafter, draft_steering=own)
+            request = supply(request, *callbacks)
             given = read_steering(self._pool.model, steering).items
             whole = self._pool.decoder.supplies.complete(request.steering.items, given)
             if extra := {item.key for item in given} - {item.key for item in whole}:
@@ -200,8 +212,7 @@ class Branch:
                 )
             request = replace(request, steering=Stack(tuple(whole)))
             run = self._run(request, read_limits(max_tokens, cancel), progress)
-            stream = self._start(run, claim)
-        return drain(stream)
+            return self._start(run, claim)
 
     def fork(self, *, stream: int | None = None) -> "Branch":
         """A new branch that would go on exactly as this one, or on another random ``stream``."""
@@ -269,6 +280,15 @@ class Branch:
     def _onward(self) -> Trail:
         return self._steering.onward(self._slot.trail, len(self._slot))
 
+    def _attach(self, capture: Capture) -> Capture:
+        with self._claim():
+            for site in capture:
+                require_visible(site, self._pool.decoder.allocation)
+            capture._check(self._slot.trail, 0, 0)
+            capture._detach = partial(self._end_capture, capture)
+            self._slot.captures = [*self._slot.captures, capture]
+            return capture
+
     def _end_capture(self, capture: Capture, complete: bool) -> None:
         slot = self._slot
         try:
@@ -284,7 +304,9 @@ class Branch:
 
     def _become(self, other: "Branch") -> None:
         self._last = None
-        self._pool.decoder.copy(other._slot, self._slot)
+        decoder = self._pool.decoder
+        decoder.copy(other._slot, self._slot)
+        decoder.drafts.load(self._slot, decoder.drafts.save(other._slot))
         self._random_stream, self._lineage = other._random_stream, other._lineage
         if last := other._last:
             self._pause(last.request.fork(), last.progress)

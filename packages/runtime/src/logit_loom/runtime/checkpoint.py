@@ -21,10 +21,13 @@ from logit_loom.core import (
 from logit_loom.core.documents import Document
 from logit_loom.core.files import StrPath, atomic_write, reading
 from logit_loom.core.receipts import Applied, Origin
+from logit_loom.core.typed import convert
 
 from .decoder import Decoder
+from .drafters import AnyDrafter
+from .drafts import DraftState
 from .rebuilding import rebuild
-from .request import Limits, NativeSampler, Request
+from .request import Limits, NativeSampler, Options, Request
 from .run import Progress, Run
 from .slot import Slot
 from .state import dump_progress, load_progress
@@ -51,6 +54,8 @@ class Header(Document, frozen=True, kw_only=True):
     """The request to resume, as the receipt of a call that generated nothing."""
     logprobs: int | None = None
     metrics: tuple[Literal["model", "sampled"], ...] = ()
+    drafter: str | None = None
+    """Whose state the tensors named ``draft.*`` are."""
     tensors: dict[str, str]
     """The digest of each tensor, which brings them under this header's own."""
 
@@ -105,13 +110,13 @@ class Checkpoint:
                 header = Header.from_json(metadata[_KEY])
                 if metadata.get(_CHECK) != _text_digest(metadata[_KEY]):
                     raise Incompatible(f"{file} is damaged: its header does not match its digest")
-                tensors = {name: stored.get_tensor(name) for name in _DTYPES}
+                tensors = {name: stored.get_tensor(name) for name in {*_DTYPES, *header.tensors}}
         except (SafetensorError, TypeError, AttributeError) as error:
             raise InvalidInput(
                 f"{path} is truncated, damaged or not a checkpoint: {error}"
             ) from None
         for name, tensor in tensors.items():
-            sound = tensor.dtype == _DTYPES[name] and tensor.ndim == 1
+            sound = name not in _DTYPES or (tensor.dtype == _DTYPES[name] and tensor.ndim == 1)
             if not sound or _digest(tensor) != header.tensors.get(name):
                 raise Incompatible(
                     f"{path} is damaged: its {name} tensor does not match its digest"
@@ -155,6 +160,9 @@ def take_checkpoint(
         "engine": np.frombuffer(state, np.uint8),
         "progress": np.frombuffer(dump_progress(last.progress) if last else b"", np.uint8),
     }
+    if draft := decoder.drafts.save(slot):
+        about["drafter"] = draft.identity
+        tensors |= {f"draft.{name}": np.array(tensor) for name, tensor in draft.tensors.items()}
     header = Header(
         identity=decoder.info.identity,
         devices=decoder.info.placement.devices,
@@ -182,7 +190,11 @@ def unpack(
     request = progress = None
     if was := header.request:
         metrics: Any = len(header.metrics) == 2 or next(iter(header.metrics), False)
-        request = rebuild(model, was, {"logprobs": header.logprobs, "metrics": metrics})
+        drafter: Any = was.speculation and convert(
+            was.speculation.drafter, AnyDrafter, "the drafter"
+        )
+        more: Options = {"logprobs": header.logprobs, "metrics": metrics, "speculation": drafter}
+        request = rebuild(model, was, more)
         progress = load_progress(tensors["progress"].tobytes())
         if progress.dropped:
             progress = progress._replace(lost=read_trail(model, was.applied, len(was.prompt)))
@@ -196,6 +208,8 @@ def load_cache(checkpoint: Checkpoint, decoder: Decoder, slot: Slot) -> None:
     # the history again, which in exact mode gives the same bits.
     if not (ours.exact or ours.attention) or ours.branches == header.allocation.branches:
         decoder.load(slot, tensors["engine"].tobytes(), len(slot))
+    drafted = {name[6:]: tensor for name, tensor in tensors.items() if name.startswith("draft.")}
+    decoder.drafts.load(slot, DraftState(header.drafter, drafted) if header.drafter else None)
     threads = decoder.info.placement.threads
     if (ours.batch, threads) == (header.allocation.batch, header.threads):
         slot.plain = header.plain

@@ -1,6 +1,7 @@
 """The only caller of a backend's context."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from logit_loom.core import (
@@ -11,6 +12,7 @@ from logit_loom.core import (
     InvalidInput,
     LoomError,
     Lora,
+    Marking,
     Poisoned,
     Row,
     TextModel,
@@ -20,6 +22,7 @@ from logit_loom.core.edits import Edit, Steering
 from logit_loom.transforms.ranking import is_sound
 
 from .capture import require_visible
+from .drafts import Drafts
 from .exactness import exact_batch
 from .slot import Slot
 from .steering import Supplies
@@ -28,6 +31,8 @@ from .trail import Program
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_LAG = 12
 
 Failures: TypeAlias = dict[Slot, LoomError]
 """Slots that a decode left as they were, and why. Several may share one error."""
@@ -54,6 +59,8 @@ class Decoder:
         self.vocabulary = model.vocabulary
         self.supplies = Supplies()
         self._context: Any = model.open(allocation)
+        self.drafts = Drafts()
+        self._marks = isinstance(self._context, Marking)
         self._adapted: tuple[object, ...] | None = ()
         self._batches: dict[tuple[str | None, ...], int] = {(): allocation.batch}
         self._batch = allocation.batch
@@ -74,6 +81,7 @@ class Decoder:
     def close(self) -> None:
         self._closed = True
         self._context.close()
+        self.drafts.close()
 
     def admit(self, steering: Sequence[Steering]) -> None:
         """Refuse steering that this session cannot give, before any of it applies."""
@@ -137,11 +145,8 @@ class Decoder:
             except LoomError as error:
                 filled.failures[slot] = error
                 continue
-            start, stop = slot.cached, min(len(slot), slot.cached + self._batch - len(rows))
-            for at, _, (program, _) in slot.trail.runs(start, stop):
-                if program.adapter_keys != self._adapted:
-                    stop = at
-                    break
+            start = slot.cached
+            stop = self._reach(slot, start, min(len(slot), start + self._batch - len(rows)))
             if start < stop:
                 slot.plain = len(slot) if not start or slot.plain == len(slot) else None
                 stretches.append(Stretch(slot, start, stop))
@@ -159,45 +164,98 @@ class Decoder:
                         tapped.commit(slot, stop)
         return filled
 
-    def push(self, slots: Sequence[Slot], tokens: Sequence[int]) -> Failures:
-        """Add one token to each of these slots.
+    def push(
+        self, slots: Sequence[Slot], tokens: Sequence[int], drafts: Mapping[Slot, Sequence[int]]
+    ) -> Failures:
+        """Add one token to each of these slots, and decode its draft, if any, behind that.
 
-        That is one decode call for each stack of adapters, unless they outnumber a batch's rows.
+        That is one decode call for each stack of adapters, unless the rows outnumber a batch's.
+        A token that was in the last draft needs none.
         """
         failures: Failures = {}
         groups: dict[tuple[object, ...] | None, list[tuple[Slot, int]]] = {self._adapted: []}
         for slot, token in zip(slots, tokens, strict=True):
-            try:
-                if slot.ragged:
-                    self._trim(slot)
-                if slot.cached < len(slot):  # The cache was lost, though the logits are known.
-                    slot.logits = None
-                    self.catch_up(slot)
-            except LoomError as error:
-                failures[slot] = error
-                continue
-            stack = slot.trail.at(slot.cached).program.adapter_keys if slot.trail.steered else ()
-            groups.setdefault(stack, []).append((slot, token))
-        done = []
+            if not slot.foresaw(token):
+                try:
+                    groups.setdefault(self._ready(slot, slot in drafts), []).append((slot, token))
+                except LoomError as error:
+                    failures[slot] = error
+        decoded = []
         for keys, group in groups.items():
             try:
                 if group and keys != self._adapted:
-                    self._adapt(group[0][0].trail.at(group[0][0].cached).program)
+                    self._adapt(group[0][0].trail.at(len(group[0][0])).program)
             except LoomError as error:
                 failures.update((slot, error) for slot, _ in group)
                 continue
-            for first in range(0, len(group), self._batch):
-                members = group[first : first + self._batch]
-                stretches = [Stretch(slot, slot.cached, slot.cached + 1) for slot, _ in members]
-                rows = [Row(token, slot.index, slot.cached, True) for slot, token in members]
-                done.append((members, *self._decode(stretches, rows, failures)))
-        for members, lines, tapped in done:
-            for (slot, token), own in zip(members, lines, strict=True):
+            for stretches, rows in self._calls(group, drafts):
+                decoded.append((stretches, rows, *self._decode(stretches, rows, failures)))
+        for stretches, rows, lines, tapped in decoded:
+            asked = (row.token for row in rows if row.wants_logits)
+            for (slot, _, stop), own in zip(stretches, lines, strict=True):
+                ahead = [(next(asked), line, tapped and tapped.commit) for line in own]
                 if slot not in failures:
-                    slot.take(token, own[0])
-                    if tapped:
-                        tapped.commit(slot, slot.cached)
+                    slot.ahead.extend(ahead)  # type: ignore[arg-type]
+                    slot.plain = slot.plain if stop == len(slot) + 1 else None
+        for slot in slots:
+            if slot not in failures:
+                token, logits, commit = slot.ahead.popleft()
+                slot.take(token, logits)
+                if commit:
+                    commit(slot, slot.cached)
         return failures
+
+    def _ready(self, slot: Slot, drafts: bool) -> tuple[object, ...]:
+        """Make a slot ready for its next token, and give the keys of that token's adapters."""
+        if slot.ragged:
+            self._trim(slot)
+        if slot.cached < len(slot):  # The cache was lost, though the logits are known.
+            # After a rejected draft that is a few tokens, which can go along with the next.
+            few = slot.mark is not None and len(slot) - slot.cached < min(
+                _LAG, self.allocation.batch
+            )
+            if not few or any(
+                s.program.adapters for *_, s in slot.trail.runs(slot.cached, len(slot) + 1)
+            ):
+                slot.logits = None
+                self.catch_up(slot)
+        if drafts:
+            self.mark(slot)
+        return slot.trail.at(len(slot)).program.adapter_keys if slot.trail.steered else ()
+
+    def _calls(
+        self, group: Sequence[tuple[Slot, int]], drafts: Mapping[Slot, Sequence[int]]
+    ) -> Iterator[tuple[list[Stretch], list[Row]]]:
+        stretches: list[Stretch] = []
+        rows: list[Row] = []
+        for slot, token in group:
+            start, length = slot.cached, len(slot)
+            if start == length and slot not in drafts:
+                own = [Row(token, slot.index, start, True)]
+            else:
+                tokens = [*slot.history[start:].tolist(), token, *drafts.get(slot, ())]
+                kept = tokens[
+                    : self._reach(slot, start, start + min(len(tokens), self._batch)) - start
+                ]
+                own = [Row(it, slot.index, at, at >= length) for at, it in enumerate(kept, start)]
+            if len(rows) + len(own) > self._batch:
+                yield stretches, rows
+                stretches, rows = [], []
+            stretches.append(Stretch(slot, start, start + len(own)))
+            rows += own
+        if rows:
+            yield stretches, rows
+
+    def _reach(self, slot: Slot, start: int, stop: int) -> int:
+        """How far towards ``stop`` a slot's positions have the adapters that are set."""
+        runs = slot.trail.runs(start, stop)
+        return next((at for at, _, s in runs if s.program.adapter_keys != self._adapted), stop)
+
+    def mark(self, slot: Slot) -> None:
+        """Have the backend keep a way back to what it now holds of a slot."""
+        if self._marks:
+            self._marks = self._call(self._context.mark, slot.index)
+            slot.mark = slot.cached if self._marks else None
 
     def copy(self, source: Slot, target: Slot) -> None:
         """Make ``target`` a twin of ``source``."""
@@ -233,8 +291,11 @@ class Decoder:
         """Make the backend hold exactly ``slot.cached`` tokens, lowering that if need be."""
         if slot.ragged:
             slot.plain = None
-            if not slot.cached or not self._call(self._context.truncate, slot.index, slot.cached):
-                slot.cached = 0
+            slot.ahead.clear()
+            lengths = (n for n in (slot.cached, slot.mark) if n and n <= slot.cached)
+            truncate = partial(self._call, self._context.truncate, slot.index)
+            slot.cached = next(filter(truncate, lengths), 0)
+            if not slot.cached:
                 self._call(self._context.drop, slot.index)
             slot.ragged = False
 

@@ -27,6 +27,10 @@ class Generation:
     logprobs: list[Logprob] | None = field(repr=False)
     metrics: list[Metrics] | None = field(repr=False)
     receipt: Receipt = field(repr=False)
+    incomplete: bool = False
+    """Whether there is a constraint, and the output stopped short of meeting it."""
+    match: str | None = field(default=None, repr=False)
+    """What the constraint has covered: from its trigger on, and over all calls of the request."""
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON data, with bytes in base64."""

@@ -3,8 +3,8 @@
 import inspect
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Literal, Self, SupportsIndex, Unpack, get_args
 
 import numpy as np
@@ -18,6 +18,7 @@ from logit_loom.core import (
     Cancelled,
     Closed,
     Embedding,
+    Grammar,
     InvalidInput,
     ModelInfo,
     Receipt,
@@ -31,6 +32,7 @@ from logit_loom.core.backend import MAX_BRANCHES, Logits, Pooling
 from logit_loom.core.files import StrPath
 from logit_loom.core.prompts import Prompt
 from logit_loom.core.sites import Sites, as_sites
+from logit_loom.transforms import Event
 from logit_loom.transforms.pipeline import Transform
 
 from .activations import Query
@@ -43,8 +45,10 @@ from .decoder import Decoder
 from .each import MAX_JOBS, Each, settle, spread
 from .exactness import exact_batch
 from .generation import Generation
-from .pool import Pool
+from .plans import TextPlan
+from .pool import DEFAULT_BATCH, Pool
 from .replay import Replay, replay
+from .replies import Family, Reply, find_family, parse_reply
 from .request import (
     Options,
     SamplerOption,
@@ -54,6 +58,7 @@ from .request import (
     require_room,
 )
 from .run import Run
+from .running import PlanResult, run_plan
 from .scheduler import Scheduler
 from .scoring import Score, score_pairs
 from .session import Session
@@ -62,7 +67,6 @@ from .stream import Stream, drain
 from .tokenizing import Tokenizer
 
 DEFAULT_CONTEXT = 4096
-DEFAULT_BATCH = 256
 DEFAULT_BRANCHES = 8
 
 _TRAINED_AT_ONCE = 256
@@ -142,6 +146,61 @@ class Loom:
             self._text, messages, tools, template, variables, continue_final, generation_prompt
         )
 
+    def parse_chat(
+        self,
+        out: Generation | str,
+        *,
+        tools: Iterable[Mapping[str, Any]] = (),
+        family: Family | None = None,
+    ) -> Reply:
+        """Split a reply into content, reasoning and tool calls, as the chat template's family does.
+
+        ``tools`` matter only to a family that writes strings bare, to tell "7" from 7.
+        """
+        found, before = self._family(family), ""
+        if isinstance(out, Generation):
+            before = self.detokenize(out.receipt.prompt[-16:]).decode(errors="replace")
+            out = self.detokenize(out.receipt.resumed).decode(errors="replace") + out.text
+        from .tools import read_tools  # Which loads llguidance.
+
+        return parse_reply(checks.instance("out", out, str), found, read_tools(tools), before)
+
+    def tool_constraint(
+        self,
+        tools: Iterable[Mapping[str, Any]],
+        name: str | None = None,
+        *,
+        max_calls: int = 1,
+        after: str | None = None,
+        family: Family | None = None,
+    ) -> Grammar:
+        """A constraint under which the reply is a call of one of these tools, or of the one named.
+
+        With ``after``, such as ``"</think>"``, the reply is free until then and cannot end before.
+        """
+        from .tools import read_tools, tool_grammar
+
+        if not (schemas := read_tools(tools)):
+            raise InvalidInput("there is no tool to call")
+        if name is not None:
+            schemas = {name: schemas[checks.one_of("tool", name, schemas)]}
+        max_calls = checks.integer("max_calls", max_calls, 1, 128)
+        return tool_grammar(schemas, self._family(family), self._text.markers, max_calls, after)
+
+    def _family(self, family: Family | None) -> Family:
+        find = self._text.vocabulary.chat_template
+        return find_family(find("tool_use") or find(), family)
+
+    def run(
+        self,
+        plan: TextPlan,
+        *,
+        cancel: CancellationToken | None = None,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> PlanResult:
+        """Check a plan whole, and run it in a context of its own. ``on_event`` gets its stream."""
+        return run_plan(self, checks.instance("plan", plan, TextPlan), cancel, on_event)
+
     def session(
         self,
         *,
@@ -184,8 +243,7 @@ class Loom:
     ) -> Stream:
         """As ``complete``, one event at a time. The prompt and options are checked at once."""
         job = self._job(prompt, options, context)
-        pool = self._open(context or self._room([job]), 1, exact)
-        job.check(pool.decoder)
+        pool = self._open(context or self._room([job]), 1, exact, jobs=[job])
         (slot := pool.take()).assume(job.request.prompt, None, job.trail)
         run = Run(pool.decoder, slot, job.request, job.limits)
         return pool.open_stream(run, lambda: pool.decoder.close())
@@ -207,9 +265,7 @@ class Loom:
         each = zip(listed, spread(options, len(listed)), strict=True)
         jobs = [self._job(prompt, given, context) for prompt, given in each]
         size = min(checks.integer("branches", branches, 1, MAX_BRANCHES), len(jobs) or 1)
-        with closing(self._open(context or self._room(jobs), size, exact)) as pool:
-            for job in jobs:
-                job.check(pool.decoder)
+        with closing(self._open(context or self._room(jobs), size, exact, jobs=jobs)) as pool:
             batcher = Batcher(pool.decoder)
             batcher.waiting.extend(jobs)
             outcomes = {}
@@ -405,6 +461,7 @@ class Loom:
         exact: bool,
         batch: int = DEFAULT_BATCH,
         attention: bool = False,
+        jobs: Sequence[Job] = (),
     ) -> Pool:
         tokenizer = self._text
         if context is None:
@@ -412,7 +469,14 @@ class Loom:
         allocation = Allocation(context, branches, batch, exact, attention)
         if exact:
             allocation = replace(allocation, batch=min(batch, exact_batch(self._backend)))
+        for job in jobs:
+            job.require_room(allocation)
         pool = Pool(self._backend, tokenizer, allocation)
+        with ExitStack() as on_error:
+            on_error.callback(pool.close)
+            for job in jobs:
+                job.check(pool.decoder)
+            on_error.pop_all()
         with self._lock:
             self._pools.add(pool)
         return pool
@@ -460,6 +524,8 @@ class Loom:
 
         def needs(job: Job) -> int:
             more = DEFAULT_CONTEXT if job.limits.max_tokens is None else job.limits.max_tokens
+            if drafter := job.request.drafter:
+                more += (drafter.max_tokens or drafter.DEFAULT_TOKENS) + 1
             return max(len(job.request.prompt) + more, sum(job.request.keep or ()) + 1)
 
         return min(max(map(needs, jobs), default=1), self.info.trained_context)

@@ -13,6 +13,8 @@ from .slot import Slot
 from .stream import Stream
 from .tokenizing import Tokenizer
 
+DEFAULT_BATCH = 256
+
 
 class Pool:
     def __init__(self, model: TextModel, tokenizer: Tokenizer, allocation: Allocation) -> None:

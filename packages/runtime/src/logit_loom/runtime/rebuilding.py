@@ -35,6 +35,7 @@ def rebuild(model: TextModel, receipt: Receipt, more: Options) -> Request:
         "stop": receipt.stops,
         "keep": receipt.keep,
         "steering": receipt.steering,
+        "constraint": receipt.constraint,
     }
     ids = checks.token_ids("the prompt", receipt.prompt, model.info.vocabulary_size)
     for change in receipt.streams:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Literal, SupportsIndex, TypeAlias, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Literal, SupportsIndex, TypeAlias, TypedDict, TypeVar
 
 import msgspec
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from logit_loom.core import (
     CancellationToken,
     Draw,
+    Grammar,
     InvalidInput,
     NativeSampling,
     Sampling,
@@ -19,6 +20,7 @@ from logit_loom.core import (
     checks,
 )
 from logit_loom.core.backend import MAX_CONTEXT, Logits
+from logit_loom.core.constraints import Constraint
 from logit_loom.core.prompts import Prompt
 from logit_loom.transforms import Stage, Step
 from logit_loom.transforms.observers import Observer, as_observers
@@ -29,8 +31,12 @@ from logit_loom.transforms.samplers import FunctionSampler, PlanSampler, Sampler
 from logit_loom.transforms.stages import as_stage
 from logit_loom.transforms.stops import Stop, Stops
 
+from .drafters import Drafter, SpeculationOption, as_drafter
 from .steering import Stack, SteeringOption, read_steering
 from .tokenizing import Tokenizer
+
+if TYPE_CHECKING:
+    from logit_loom.transforms.constraints import Guide
 
 GREEDY = Sampling(temperature=0)
 
@@ -57,6 +63,8 @@ class Options(TypedDict, total=False):
     """Report entropy, surprisal and perplexity of one distribution, or with True of both."""
     keep: tuple[int, int] | None
     """When the context is full, keep its first n and last m tokens and go on."""
+    constraint: Constraint | None
+    speculation: SpeculationOption | None
     steering: SteeringOption | None
     """Edits and adapters for this request alone, after those of the branch's scopes."""
     cancel: CancellationToken | None
@@ -78,6 +86,11 @@ class Request:
     sampled_metrics: bool
     keep: tuple[int, int] | None
     steering: Stack
+    constraint: Constraint | None
+    guide: "Guide | None"
+    """The constraint as our own mask, unless the engine's chain enforces it."""
+    drafter: Drafter | None
+    draft_steering: Stack
 
     def fork(self) -> "Request":
         """This request for another branch, which is to go on just as this one would."""
@@ -128,7 +141,9 @@ def read_options(
     given = {name: value for name, value in options.items() if value is not None}
     sampling = checks.instance("sampling", given.get("sampling", GREEDY), Sampling)
     randomness = Randomness(sampling.seed).switched(len(prompt), stream)
-    sampler = _sampler(model, options, sampling, randomness, prompt)
+    constraint, guide, grammar = _constraint(model, options)
+    sampler = _sampler(model, options, sampling, randomness, prompt, grammar)
+    drafter, draft_steering = read_speculation(model, options.get("speculation"))
 
     if (logprobs := options.get("logprobs")) is not None:
         logprobs = checks.integer("logprobs", logprobs, 0, model.info.vocabulary_size)
@@ -150,6 +165,10 @@ def read_options(
         sampled_metrics=metrics in (True, "sampled"),
         keep=_keep(options.get("keep")),
         steering=read_steering(model, options.get("steering")),
+        constraint=constraint,
+        guide=guide,
+        drafter=drafter,
+        draft_steering=draft_steering,
     )
     return request, read_limits(options.get("max_tokens"), options.get("cancel"))
 
@@ -190,12 +209,47 @@ def _keep(keep: tuple[int, int] | None) -> tuple[int, int] | None:
     return first, checks.integer("keep's last", pair[1], 1, MAX_CONTEXT)
 
 
+def _constraint(
+    model: TextModel, options: Options
+) -> tuple[Constraint | None, "Guide | None", str | None]:
+    """The constraint, and either our mask for it or its GBNF for the native chain."""
+    if (constraint := options.get("constraint")) is None:
+        return None, None, None
+    if not isinstance(constraint, Constraint):
+        raise InvalidInput(
+            "constraint must be a JsonSchema, Regex, Choice or Grammar, "
+            f"not {checks.show(constraint)}"
+        )
+    if options.get("sampler") == "native":
+        if constraint.after is not None:
+            raise Unsupported(
+                "the native sampler takes no lazy constraint; use the default sampler"
+            )
+        if isinstance(constraint, Grammar) and constraint.syntax == "gbnf":
+            return constraint, None, constraint.text
+    from logit_loom.transforms.constraints import Guide  # Which loads llguidance.
+
+    return constraint, Guide(constraint, model), None
+
+
+def read_speculation(
+    model: TextModel, given: SpeculationOption | None
+) -> tuple[Drafter | None, Stack]:
+    drafter = None if given is None else as_drafter(given)
+    return drafter, drafter.check(model) if drafter and drafter.is_whole else Stack()
+
+
 def _or_empty(value: T | None) -> T | tuple[()]:
     return () if value is None else value
 
 
 def _sampler(
-    model: TextModel, options: Options, plan: Sampling, randomness: Randomness, prompt: TokenIds
+    model: TextModel,
+    options: Options,
+    plan: Sampling,
+    randomness: Randomness,
+    prompt: TokenIds,
+    grammar: str | None,
 ) -> Sampler:
     choice = options.get("sampler")
     if choice is not None and not isinstance(choice, str):
@@ -214,7 +268,7 @@ def _sampler(
         if randomness.streams:  # The chain knows no streams, so each gets a seed of its own.
             seed = int.from_bytes(randomness.bits(len(prompt), "native")[:8], "little")
         plan = msgspec.structs.replace(plan, seed=seed)
-    return NativeSampler(model, plan, prompt)
+    return NativeSampler(model, plan, prompt, grammar)
 
 
 class NativeSampler:
@@ -222,8 +276,10 @@ class NativeSampler:
 
     initial = 0
 
-    def __init__(self, model: NativeSampling, plan: Sampling, prompt: TokenIds) -> None:
-        self._chain = model.sampler_chain(plan, prompt.tolist())
+    def __init__(
+        self, model: NativeSampling, plan: Sampling, prompt: TokenIds, grammar: str | None
+    ) -> None:
+        self._chain = model.sampler_chain(plan, prompt.tolist(), grammar)
         self._draws = 0
 
     def clone(self) -> "NativeSampler":

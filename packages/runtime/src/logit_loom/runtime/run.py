@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -16,8 +16,12 @@ from .decoder import Decoder
 from .generation import Generation
 from .request import Limits, NativeSampler, Request
 from .slot import Slot
+from .speculation import Pace, Speculator, longest_draft
 from .steering import Stack
 from .trail import Trail
+
+if TYPE_CHECKING:
+    from logit_loom.transforms.constraints import Cursor
 
 
 class Progress(NamedTuple):
@@ -36,6 +40,7 @@ class Progress(NamedTuple):
     end_token: int | None = None
     lost: Trail | None = None
     """The whole trail as it was when tokens were last dropped."""
+    pace: Pace = Pace()
 
     @classmethod
     def start(cls, request: Request) -> "Progress":
@@ -69,6 +74,8 @@ class Run:
         self.halted = False
         """Set from any thread to end the run before its next token."""
         self.begun = False
+        self.cursor: Cursor | None = None
+        self.speculator = request.drafter and Speculator(decoder, slot, request, request.drafter)
         self.events: list[Event] = []
         self.stop: bytes | None = None
         self.result: Generation | None = None
@@ -91,6 +98,8 @@ class Run:
         """Plan to go on under a branch's scopes and then the request's own steering."""
         slot, stack = self.slot, scopes + self.request.steering
         self.decoder.admit(stack.items)
+        if self.request.drafter:
+            longest_draft(self.request.drafter, self.decoder.allocation)
         last, gone = len(slot) - 1, len(self.progress.dropped)
         onward = stack.onward(self._whole_trail(), len(slot) + gone)
         self._planned = slot.trail.splice(last, onward, last + gone)
@@ -104,6 +113,30 @@ class Run:
         self.begun = True
         if self._planned:
             self.slot.steer(self._planned)
+        self.cursor = self._follow()
+        if self.speculator:
+            self.speculator.begin()
+
+    def _follow(self) -> "Cursor | None":
+        guide = self.request.guide
+        return guide.follow(self._whole()[len(self.request.prompt) :]) if guide else None
+
+    def _whole(self) -> list[int]:
+        """The history, with its dropped tokens in their places."""
+        whole: list[int] = self.slot.history[: self.progress.length].tolist()
+        if keep := self.request.keep:
+            whole[keep[0] : keep[0]] = self.progress.dropped
+        return whole
+
+    def _constrained(self, finish: Finish) -> tuple[str | None, bool]:
+        """What the constraint has covered, and whether that falls short."""
+        if self.request.constraint is None:
+            return None, False
+        if cursor := self.cursor or self._follow():
+            met = finish == "end" or (cursor.exhausted and finish != "stop")
+            return cursor.text, cursor.text is None or not met
+        pieces = map(self.decoder.vocabulary.piece, self._whole()[len(self.request.prompt) :])
+        return b"".join(pieces).decode(errors="replace"), finish != "end"
 
     def _whole_trail(self) -> Trail:
         """Of the history with its dropped tokens in their places."""
@@ -128,13 +161,16 @@ class Run:
         """Settle the result. Only the first call counts."""
         if self.result is None:
             request, events = self.request, self.events
+            if self.speculator:
+                self.speculator.end()
             if self.begun:
                 self.slot.settle()
             self._rest, held, _ = request.stops.flush(self.progress.held)
             self.progress = self.progress._replace(held=held)
             measured = request.model_metrics or request.sampled_metrics
             logprobs = [event.logprob for event in events if event.logprob]
-            receipt = self.receipt(finish)
+            match, incomplete = self._constrained(finish)
+            receipt = self.receipt(finish, incomplete)
             self.result = Generation(
                 text="".join(event.text for event in events) + self._rest,
                 tokens=list(receipt.tokens),
@@ -145,6 +181,8 @@ class Run:
                 logprobs=None if request.logprobs is None else logprobs,
                 metrics=[event.metrics for event in events if event.metrics] if measured else None,
                 receipt=receipt,
+                incomplete=incomplete,
+                match=match,
             )
         return self.result
 
@@ -159,7 +197,7 @@ class Run:
         """What closes a stream: no token, and the text that was still held back."""
         return Event(None, b"", self.progress.length, self._rest)
 
-    def receipt(self, finish: Finish) -> Receipt:
+    def receipt(self, finish: Finish, incomplete: bool = False) -> Receipt:
         request, progress, decoder = self.request, self.progress, self.decoder
         seed, sampler = request.randomness.seed, request.sampler
         sampling: Sampling | None = msgspec.structs.replace(request.sampling, seed=seed)
@@ -167,9 +205,7 @@ class Run:
         if isinstance(sampler, FunctionSampler):
             named = stages.record(sampler.stage, progress.sampler.calls)
             sampling = None if seed is None else Sampling(seed=seed)
-        whole = self.slot.history[: progress.length].tolist()
-        if request.keep:
-            whole[request.keep[0] : request.keep[0]] = progress.dropped
+        whole = self._whole()
         trail = self._whole_trail()
         applied = trail.record(len(whole)) if trail.steered else None
         plain = decoder.plain_prompt(self.slot) == len(request.prompt) and not progress.dropped
@@ -190,6 +226,9 @@ class Run:
             stops=request.stops.sequences,
             transforms=pipeline.records(request.transforms, progress.stages),
             observers=self.observers.records,
+            constraint=request.constraint,  # type: ignore[arg-type]
+            incomplete=incomplete,
+            speculation=self.speculator.record() if self.speculator else None,
             steering=tuple(item.stored for item in request.steering.items),  # type: ignore[misc]
             applied=applied if applied and applied.edits else None,
             tokens=tuple(event.token for event in self.events if event.token is not None),

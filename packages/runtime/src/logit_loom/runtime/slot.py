@@ -1,6 +1,7 @@
 """One branch's tokens, and how much of them the backend holds."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -31,6 +32,11 @@ class Slot:
         self.plain: int | None = None
         """The prompt's length, while the cache is that of one prompt and then single steps."""
         self.trail = BLANK
+        self.ahead: deque[tuple[int, Logits, Callable[[Slot, int], None] | None]] = deque()
+        """A draft that the backend holds past the history: each token, the logits after it, and
+        what hands its rows to the captures."""
+        self.mark: int | None = None
+        """A length that the backend can go back to, though it refuses others."""
         self.captures: list[Capture] = []
         self._former: tuple[Trail, Logits | None] | None = None
         """What to go back to, until the last position has been computed under a new trail."""
@@ -64,7 +70,15 @@ class Slot:
         self._buffer[self._length] = token
         self.logits = None
         self._length += 1
-        self.cached, self.ragged, self.logits = self._length, False, logits
+        self.cached, self.ragged, self.logits = self._length, bool(self.ahead), logits
+
+    def foresaw(self, token: int) -> bool:
+        """Whether this token has been decoded already, as part of a draft."""
+        return bool(self.ahead) and self.ahead[0][0] == token
+
+    def peek(self, token: int) -> TokenIds:
+        """The history as it would be with one more token."""
+        return np.concatenate([self.history, np.array([token], np.int32)])
 
     def filled(self, length: int, logits: Logits | None) -> None:
         """Record that the backend has decoded the history up to ``length``."""
@@ -109,7 +123,7 @@ class Slot:
         self.trail = trail
         self.extend(tokens[self._length :])
 
-    def shared(self, tokens: Sequence[int], trail: Trail) -> int:
+    def shared(self, tokens: Sequence[int] | TokenIds, trail: Trail) -> int:
         """How many leading tokens the history has in common with these, under the same steering."""
         common = min(len(tokens), self._length, self.trail.agreement(trail))
         (different,) = (self._buffer[:common] != tokens[:common]).nonzero()
@@ -118,6 +132,7 @@ class Slot:
     def assume(self, history: TokenIds, logits: Logits | None, trail: Trail) -> None:
         """Take on another's history, with nothing cached. The memory is shared until it grows."""
         self.cached, self.ragged, self.plain, self.logits = 0, True, None, None
+        self.mark = None
         self._retract(0)
         self._buffer, self._length, self.trail = history, len(history), trail
         self.logits = logits

@@ -11,6 +11,7 @@ from logit_loom.transforms.stages import StageState
 from logit_loom.transforms.stops import Held
 
 from .run import Progress
+from .speculation import Pace
 
 _COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
@@ -27,6 +28,7 @@ def load_progress(data: bytes) -> Progress:
         return progress._replace(
             stages=tuple(StageState(*state) for state in progress.stages),
             sampler=StageState(*sampler) if isinstance(sampler, tuple) else sampler,
+            pace=Pace(*progress.pace),
             held=Held(*progress.held),
         )
     except (ValueError, TypeError, LookupError, RecursionError) as error:

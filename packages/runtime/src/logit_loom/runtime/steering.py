@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from logit_loom.core import (
     Adapters,
@@ -77,33 +77,36 @@ class Stack:
         return zip(positions, range(len(positions)), strict=True)
 
 
-def read_steering(model: TextModel, given: SteeringOption | None) -> Stack:
-    """Lower control vectors, and refuse whatever does not fit the model."""
-    if given is None:
-        return Stack()
-    stack, topology = Stack(), model.info.topology
-    listed = (
-        [given] if isinstance(given, Steer) else checks.sequence("steering", given, MAX_STEERING)
-    )
-    for item in listed:
-        if isinstance(item, SteeringVector):
-            item = ControlVector(item)
-        if isinstance(item, ControlVector):
-            item.vector.check(topology)
-        elif isinstance(item, Edit):
-            item.check(topology)
-        elif isinstance(item, Lora):
-            if not isinstance(model, Adapters):
-                raise Unsupported(f"the {model.info.identity.backend} backend takes no adapters")
-            if item.path:  # At scale 1, so that a scale of 0 hides no fault.
-                model.check_adapters([Lora(item.path, sha256=item.sha256)])
-        else:
+def _listed(given: SteeringOption | None) -> Iterator[Steering | ControlVector]:
+    many: Any = () if given is None else [given] if isinstance(given, Steer) else given
+    for item in checks.sequence("steering", many, MAX_STEERING):
+        if not isinstance(item, Edit | Lora | ControlVector | SteeringVector):
             raise InvalidInput(
                 f"cannot steer with {checks.show(item)}; give an edit such as Add, a Lora, "
                 "a ControlVector or a SteeringVector"
             )
-        stack += Stack(item.edits if isinstance(item, ControlVector) else (item,))
-    return stack
+        yield ControlVector(item) if isinstance(item, SteeringVector) else item
+
+
+def lower(given: SteeringOption | None) -> tuple[Steering, ...]:
+    """With each control vector as its edits."""
+    lowered = (it.edits if isinstance(it, ControlVector) else (it,) for it in _listed(given))
+    return sum(map(Stack, lowered), Stack()).items
+
+
+def read_steering(model: TextModel, given: SteeringOption | None) -> Stack:
+    """Lower control vectors, and refuse whatever does not fit the model."""
+    if given is None:
+        return Stack()
+    listed = list(_listed(given))
+    for item in listed:
+        if not isinstance(item, Lora):
+            (item.vector if isinstance(item, ControlVector) else item).check(model.info.topology)  # type: ignore[union-attr]
+        elif not isinstance(model, Adapters):
+            raise Unsupported(f"the {model.info.identity.backend} backend takes no adapters")
+        elif item.path:  # At scale 1, so that a scale of 0 hides no fault.
+            model.check_adapters([Lora(item.path, sha256=item.sha256)])
+    return Stack(lower(listed))
 
 
 def read_trail(

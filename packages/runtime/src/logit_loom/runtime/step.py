@@ -4,6 +4,8 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from logit_loom.core import Draw, LoomError
 from logit_loom.core.backend import Logits
 from logit_loom.core.receipts import Finish
@@ -25,6 +27,7 @@ class Proposal(NamedTuple):
     event: Event
     progress: Progress
     stop: bytes | None
+    draft: Sequence[int] = ()
 
 
 def advance(decoder: Decoder, runs: Sequence[Run]) -> None:
@@ -48,16 +51,23 @@ def advance(decoder: Decoder, runs: Sequence[Run]) -> None:
         proposals.sort(key=lambda proposal: proposal.run.slot.index)
     if not proposals:
         return
-    slots, tokens = [], []
+    slots, tokens, drafts, foreseen = [], [], {}, set()
     for proposal in proposals:
+        if proposal.draft:
+            drafts[proposal.run.slot] = proposal.draft
+        elif proposal.run.slot.foresaw(proposal.token):
+            foreseen.add(proposal.run)
         for slot in (proposal.run.slot, *proposal.run.followers):
             slots.append(slot)
             tokens.append(proposal.token)
-    if failures := decoder.push(slots, tokens):
+    if failures := decoder.push(slots, tokens, drafts):
         proposals = [proposal for proposal in proposals if _survives(proposal.run, failures)]
-    for proposal in proposals:
-        proposal.run.progress, proposal.run.stop = proposal.progress, proposal.stop
-        proposal.run.events.append(proposal.event)
+    for run, token, event, run.progress, run.stop, _ in proposals:
+        run.events.append(event)
+        if run.cursor:
+            run.cursor.take(token)
+        if run.speculator:
+            run.speculator.count(run in foreseen)
     for proposal in proposals:
         _announce(proposal.run, proposal.event)
 
@@ -120,7 +130,13 @@ def _propose(decoder: Decoder, run: Run, raw: Logits) -> Proposal | None:
     if request.transforms:
         logits = raw.copy()
         stages = transform(request.transforms, stages, logits, all_ids(raw.size), position)
+    if cursor := run.cursor:
+        logits = cursor.mask(logits)
     draw, sampler = request.sampler.draw(logits, position, progress.sampler)
+    while cursor and not cursor.allows(draw.token):
+        logits = logits.copy()
+        logits[draw.token] = -np.inf
+        draw, sampler = request.sampler.draw(logits, position, progress.sampler)
     if draw.token in decoder.info.end_tokens:
         run.progress = progress._replace(stages=stages, sampler=sampler, end_token=draw.token)
         run.end("end")
@@ -132,18 +148,14 @@ def _propose(decoder: Decoder, run: Run, raw: Logits) -> Proposal | None:
     logprob = None if count is None else measures.logprob(raw, draw.token, count)
     metrics, surprisals = _measure(run, raw, draw, position)
     event = Event(draw.token, piece, len(slot), text, logprob, metrics)
-    after = Progress(
-        len(slot) + 1,
-        stages,
-        sampler,
-        held,
-        surprisals,
-        progress.dropped,
-        progress,
-        None,
-        progress.lost,
-    )
-    return Proposal(run, draw.token, event, after, stop)
+    draft: Sequence[int] = ()
+    pace, limit = progress.pace, run.limits.max_tokens
+    if run.speculator and not stop:
+        left = None if limit is None else limit - len(run.events) - 1
+        draft, pace = run.speculator.draft(draw.token, left, pace, position, sampler)
+    carried = progress.dropped, progress, None, progress.lost, pace
+    after = Progress(len(slot) + 1, stages, sampler, held, surprisals, *carried)
+    return Proposal(run, draw.token, event, after, stop, draft)
 
 
 def _measure(

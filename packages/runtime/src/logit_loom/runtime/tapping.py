@@ -93,28 +93,15 @@ class Pass:
                 if site.kind == "attention_weights":
                     own = own[..., : part.end]
                 try:
-                    own[...], changed = self._edit(site, own.copy(), part.edits), True
+                    own[...], changed = (
+                        edit_rows(site, own.copy(), part.edits, self._supplies),
+                        True,
+                    )
                 except LoomError as error:
                     self.failures[part.slot] = error
         if (seen := self._seen.get(site)) is not None:
             seen.append((rows, values))
         return values if changed else None
-
-    def _edit(self, site: Site, rows: Hidden, edits: Sequence[Edit]) -> Hidden:
-        with np.errstate(all="ignore"):
-            for edit in edits:
-                if isinstance(edit, Apply) and not edit.function:
-                    (edit,) = self._supplies.complete([edit])  # type: ignore[assignment]
-                edit.apply(rows)
-                # The first test starts up faster, and fails only for values past 1e19.
-                if not np.vdot(rows, rows) < math.inf and not np.isfinite(rows).all():
-                    own = isinstance(edit, Apply)
-                    name = getattr(edit, "name", type(edit).__name__)
-                    message = f"the edit ({name}) left NaN or infinity at {site}"
-                    raise (
-                        CallbackError(message) if own else InvalidInput(f"{message}; scale it down")
-                    )
-        return rows
 
     def commit(self, slot: Slot, length: int) -> None:
         """Give a slot's captures their rows for the positions before ``length``."""
@@ -136,3 +123,18 @@ class Pass:
                 table[shown, ..., : values.shape[-1]] = values
             visits[:] = [(range(self._size), table)]
         return visits[0][1][rows]
+
+
+def edit_rows(site: Site, rows: Hidden, edits: Sequence[Edit], supplies: Supplies) -> Hidden:
+    with np.errstate(all="ignore"):
+        for edit in edits:
+            if isinstance(edit, Apply) and not edit.function:
+                (edit,) = supplies.complete([edit])  # type: ignore[assignment]
+            edit.apply(rows)
+            # The first test starts up faster, and fails only for values past 1e19.
+            if not np.vdot(rows, rows) < math.inf and not np.isfinite(rows).all():
+                own = isinstance(edit, Apply)
+                name = getattr(edit, "name", type(edit).__name__)
+                message = f"the edit ({name}) left NaN or infinity at {site}"
+                raise (CallbackError(message) if own else InvalidInput(f"{message}; scale it down"))
+    return rows
