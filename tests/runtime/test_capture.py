@@ -236,7 +236,7 @@ def test_a_cached_prompt_is_computed_again(zoo):
     with zoo("dense").session(context=64, exact=True) as session:
         session.replace(TOKENS)
         with session.capture(FIRST) as idle:
-            pass
+            assert len(idle["residual:0"]) == len(TOKENS)
         with session.capture(FIRST) as again:
             session.replace(TOKENS)
             assert len(again[FIRST]) == len(TOKENS)

@@ -244,7 +244,7 @@ def test_a_sweep_is_one_decode_a_step_and_forks_inherit(zoo):
         backend.calls.clear()
         sweep = Each(Add(FIRST, V, s) for s in strengths)
         outs = session.generate_many(forks, max_tokens=4, steering=sweep, logprobs=0)
-    assert list(map(len, backend.decodes)) == [4] * 5
+    assert list(map(len, backend.decodes)) == [3, 4, 4, 4, 4]  # Strength 0 is not stale.
     for s, out in zip(strengths, outs, strict=True):
         alone = Scale(LAST, 0.5, indices=range(9)), Add(FIRST, V, s, positions=range(23, 32))
         expected = zoo("dense").complete(
@@ -396,6 +396,12 @@ def test_functions_with_no_id_replay_in_order(zoo):
     assert receipt.replayable
     assert zoo("dense").replay(Receipt.from_json(receipt.to_json()), steering=edits)
     assert not zoo("dense").replay(receipt, steering=edits[::-1])
+    apart = [
+        Apply(FIRST, np.negative, positions="generated"),
+        Apply(FIRST, np.tanh, positions="prompt"),
+    ]
+    receipt = zoo("dense").complete(TOKENS, max_tokens=8, steering=apart).receipt
+    assert zoo("dense").replay(receipt, steering=apart)
 
 
 @pytest.mark.parametrize(
@@ -429,3 +435,69 @@ def test_refusals(zoo, make, error, match):
         with pytest.raises(error, match=match):
             session.generate(max_tokens=1, steering=make())
         assert session.tokens == [1, 2, 3]
+
+
+@pytest.mark.parametrize("options", [{}, {"attention": True}])
+def test_one_branchs_nan_does_not_linger_in_the_cache(zoo, options):
+    loom, hot, long = zoo("dense"), Scale(Site("ffn_activations", 0), 1e8), list(range(10, 110))
+    with loom.session(context=128, branches=2, **options) as session:
+        session.replace(TOKENS)
+        other = session.fork()
+        with session.steer(hot), pytest.raises(BackendError, match="too strong"):
+            session.replace(long)
+        for branch in (other, session):
+            branch.append(long[:70])
+            expected = logits(loom, TOKENS + long[:70], **options)
+            np.testing.assert_allclose(branch.logits, expected, atol=0.2)
+    with pytest.raises(BackendError, match="too strong"):
+        loom.activations([long], LAST, steering=hot)
+
+
+def test_an_interrupt_before_the_first_node_leaves_no_stale_graph(zoo, monkeypatch):
+    def interrupt(address):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with zoo("dense").session(context=32, exact=True) as session, session.steer(Add(FIRST, V)):
+        session.replace([7, 8])
+        session.generate(max_tokens=3)
+        monkeypatch.setattr("logit_loom.llamacpp.hook.Graph", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            session.generate(max_tokens=3)
+        session.replace(TOKENS)
+        assert np.array_equal(
+            session.logits, logits(zoo("dense"), TOKENS, Add(FIRST, V), exact=True)
+        )
+
+
+def test_a_function_with_no_id_shares_no_prefix_with_another_edit(zoo):
+    seen = {}
+    with zoo("dense").session(context=32) as session:
+        hook = lambda rows: rows + strength * V  # noqa: E731
+        for strength in (0, 1, 5):
+            with (scope := session.steer(Apply(FIRST, hook))):
+                session.replace(TOKENS)
+                seen[strength] = session.logits.tobytes()
+        with pytest.raises(InvalidInput, match="scope has ended"), scope:
+            pass
+    assert len(set(seen.values())) == 3
+
+
+def test_a_null_edit_recomputes_nothing(tiny):
+    with tiny.session(context=32) as session:
+        session.replace(TOKENS)
+        out = session.generate(max_tokens=3, steering=Add(FIRST, V, 0), logprobs=0)
+    assert out.logprobs == tiny.complete(TOKENS, max_tokens=3, logprobs=0).logprobs
+    assert out.receipt.replayable
+
+
+def test_an_edit_that_reaches_no_position_is_refused(zoo):
+    loom = zoo("dense")
+    with pytest.raises(InvalidInput, match="reaches none"):
+        loom.complete(TOKENS, max_tokens=3, steering=Add(FIRST, V, positions=99))
+    with pytest.raises(InvalidInput, match="reaches none"):
+        loom.score(TOKENS, steering=Add(FIRST, V, positions="generated"))
+    with loom.session(context=32) as session:
+        session.replace(TOKENS)
+        with pytest.raises(InvalidInput, match="computed without it"):
+            session.generate(max_tokens=1, steering=Add(FIRST, V, positions="prompt"))

@@ -221,6 +221,14 @@ class Marking(Protocol):
         """
 
 
+@runtime_checkable
+class Clearing(Protocol):
+    """Optional: a context in which one branch's NaN can reach others, even after it is dropped."""
+
+    def clear(self) -> None:
+        """Empty every branch, and leave no trace of any."""
+
+
 class HeadContext(Protocol):
     """A draft head's cache. Its row p pairs the target's state at p with the token after that."""
 

@@ -58,6 +58,11 @@ class Steering(Record, frozen=True, dict=True, kw_only=True, tag_field="kind"):
         """As a receipt holds it: with no code and no path."""
         return self
 
+    @property
+    def is_null(self) -> bool:
+        """Whether it is known to change nothing."""
+        return getattr(self, "scale", None) == 0 or getattr(self, "factor", None) == 1
+
     def at(self, index: int) -> Self:
         """What happens at the ``index``-th of its positions, with no scope of its own."""
         return self._unscoped
@@ -254,8 +259,12 @@ class Apply(Edit, frozen=True, tag="apply"):
 
     @cached_property
     def key(self) -> object:
-        # The program that holds this key holds the function too, so its address is not reused.
-        return self.sites, self.positions, self.id or id(self.function or self)
+        # With no id it equals only itself, since a function may read anything that has changed.
+        # Whatever holds this key holds the edit too, so its address is not reused.
+        return (self.sites, self.id) if self.id else id(self)
+
+    def at(self, index: int) -> Self:
+        return self  # Its scope helps to tell which function it needs, if it has no id.
 
     @property
     def stored(self) -> Self:

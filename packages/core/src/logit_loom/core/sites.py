@@ -95,6 +95,11 @@ def as_sites(name: str, value: Sites) -> tuple[Site, ...]:
     return tuple(sites)
 
 
+def as_site(site: Site | str) -> Site:
+    """A spelling that names one site is that site."""
+    return sites[0] if isinstance(site, str) and len(sites := Site.parse(site)) == 1 else site  # type: ignore[return-value]
+
+
 class SiteGroup(Record, frozen=True):
     """The sites of one kind whose rows have one shape."""
 
@@ -135,9 +140,9 @@ class Topology(Record, frozen=True, dict=True):
         """The sites that this model really has."""
         return tuple(self._shapes)
 
-    def shape(self, site: Site) -> tuple[int, ...]:
+    def shape(self, site: Site | str) -> tuple[int, ...]:
         """The shape of one position's row at a site."""
-        if (shape := self._shapes.get(site)) is None:
+        if (shape := self._shapes.get(as_site(site))) is None:
             present = ", ".join(_describe(group) for group in self.site_groups) or "none"
             raise Unsupported(
                 f"this {self.architecture} model has no site {site}; its sites are: {present}"

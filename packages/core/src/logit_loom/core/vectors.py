@@ -16,7 +16,7 @@ from .errors import Incompatible, InvalidInput, Unsupported
 from .files import StrPath, as_path, atomic_write, reading
 from .gguf import GgufHeader
 from .positions import Positions, as_scope
-from .sites import KINDS, Site, Sites, Topology, as_sites
+from .sites import KINDS, Site, Sites, Topology, as_site, as_sites
 from .tensorfiles import TensorHeader, load_tensors, save_tensors, tensor_digests
 
 _DIRECTION = re.compile(r"direction\.(\d{1,4})(\..*)?")
@@ -53,8 +53,8 @@ class SteeringVector(Mapping[Site, NDArray[np.float32]]):
             self.check(checks.instance("topology", topology, Topology))
             self._architecture, self._topology = topology.architecture, topology.digest
 
-    def __getitem__(self, site: Site) -> NDArray[np.float32]:
-        return self._arrays[site].values
+    def __getitem__(self, site: Site | str) -> NDArray[np.float32]:
+        return self._arrays[as_site(site)].values
 
     def __iter__(self) -> Iterator[Site]:
         return iter(self._arrays)
@@ -110,6 +110,8 @@ class SteeringVector(Mapping[Site, NDArray[np.float32]]):
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> Self:
+        if divisor == 0:
+            raise InvalidInput("a steering vector cannot be divided by zero")
         return self * (1 / divisor)
 
     def __neg__(self) -> Self:

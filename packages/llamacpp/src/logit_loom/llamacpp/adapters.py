@@ -5,11 +5,11 @@ import math
 import os
 import tempfile
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,7 +45,8 @@ class AdapterStore:
         self, model: Handle, source: Source, look: Callable[[Callable[[Graph], None], Handle], None]
     ) -> None:
         self._model, self._source, self._look = model, source, look
-        self._loaded: OrderedDict[object, Handle] = OrderedDict()
+        self._alive: WeakValueDictionary[object, Handle] = WeakValueDictionary()
+        self._recent: list[Handle] = []
         self._lock = threading.Lock()
 
     def load(self, stack: Sequence[Lora]) -> tuple[Handle | None, float]:
@@ -61,12 +62,11 @@ class AdapterStore:
         )
         key = tuple(zip((lora.sha256 for lora in stack), scales, strict=True))
         with self._lock:
-            if key not in self._loaded:
-                self._loaded[key] = self._upload(_join(list(map(self._read, stack)), scales))
-            self._loaded.move_to_end(key)
-            while len(self._loaded) > MAX_LOADED:
-                self._loaded.popitem(last=False)
-            return self._loaded[key], scale
+            if (adapter := self._alive.get(key)) is None:
+                factors = _join(list(map(self._read, stack)), scales)
+                adapter = self._alive[key] = self._upload(factors)
+            self._recent = [adapter, *(it for it in self._recent if it is not adapter)][:MAX_LOADED]
+            return adapter, scale
 
     def _read(self, lora: Lora) -> Factors:
         if lora.path is None:

@@ -67,6 +67,7 @@ class LlamaContext:
         self._recurrent = hybrid or recurrent
         self._splitting = Splitting(self._separate or self._recurrent, self._separate or recurrent)
         self._marks: dict[int, tuple[int, bytes]] = {}
+        self._recent: list[Handle | None] = []
         self._lock = threading.Lock()
         self._lengths: dict[int, int] = {}  # As the last decode left them, to save asking.
 
@@ -190,7 +191,11 @@ class LlamaContext:
 
     def adapt(self, adapters: Sequence[Lora]) -> None:
         with self._using() as context:
-            self._batch.adapt(context, *self._shared.get().adapters.load(adapters))
+            adapter, scale = self._shared.get().adapters.load(adapters)
+            self._batch.adapt(context, adapter, scale)
+            # Each branch may have a stack of its own, and the next step wants them all again.
+            self._recent = [adapter, *(it for it in self._recent if it is not adapter)]
+            del self._recent[self._allocation.branches :]
 
     def _check(self, rows: Sequence[Row], lengths: dict[int, int]) -> int:
         """Check the rows, add them to ``lengths``, and count those that want logits."""
@@ -248,6 +253,11 @@ class LlamaContext:
         with self._using(branch) as context:
             self._truncate(context, branch, 0)
 
+    def clear(self) -> None:
+        with self._using():
+            self._marks.clear()
+            api.llama_memory_clear(self._memory, True)
+
     def copy(self, source: int, target: int) -> None:
         if source == target:
             return
@@ -273,3 +283,4 @@ class LlamaContext:
     def close(self) -> None:
         self._owner.close()
         self._shared.close()
+        self._recent = []

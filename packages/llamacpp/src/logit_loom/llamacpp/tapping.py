@@ -73,11 +73,14 @@ class Tapper:
         reached, visit, get = [], tap.visit, self._get
         outputs = [index for index, row in zip(indices, rows, strict=True) if row.wants_logits]
 
+        # Forgotten until this decode succeeds: one that is interrupted may go by unseen.
+        known, self._found_for, sites, reuses = self._found_for, None, tuple(tap.sites), 0
+
         def begin(graph: Graph) -> Mapping[int, _Stop]:
-            reuses, sites = api.llama_perf_context(context).n_reused, tuple(tap.sites)
-            if self._found_for != (reuses - 1, sites):
-                self._found_for, self._stops = None, dict(self._find(Finder(graph), sites))
-            self._found_for = reuses, sites
+            nonlocal reuses
+            reuses = api.llama_perf_context(context).n_reused
+            if known != (reuses - 1, sites):
+                self._stops = dict(self._find(Finder(graph), sites))
             return self._stops
 
         def reach(address: int) -> None:
@@ -103,6 +106,7 @@ class Tapper:
                 f"llama.cpp stopped {len(reached)} times for {len(tap.sites)} sites, so it cut "
                 "this decode up in an unknown way; decode one branch at a time"
             )
+        self._found_for = reuses, sites
 
     def _find(self, finder: Finder, sites: Sequence[Site]) -> Iterator[tuple[int, _Stop]]:
         for site in sites:

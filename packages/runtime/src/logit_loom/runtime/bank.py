@@ -1,7 +1,7 @@
 """Labelled activations, and the steering vectors that come of them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, Self
 
 import numpy as np
@@ -19,11 +19,14 @@ from logit_loom.core import (
 )
 from logit_loom.core.arrays import finite
 from logit_loom.core.files import StrPath
+from logit_loom.core.prompts import Prompt
 from logit_loom.core.sites import Sites, as_sites
 from logit_loom.core.tensorfiles import TensorHeader, load_tensors, save_tensors, tensor_digests
 
 from .capture import DEFAULT_BUDGET, Capture, require_budget
+from .each import MAX_JOBS
 
+_TRAINED_AT_ONCE = 256
 _MOMENTS = ("mean", "squares", "minimum", "maximum")
 
 
@@ -189,3 +192,30 @@ class Bank:
                     f"the rows at {site} have the shape {table.shape}, not {expected}"
                 )
         return tables
+
+
+def train(
+    topology: Topology,
+    read: Callable[[Sequence[Prompt], Sites], ArrayLike],
+    positive: Iterable[Prompt],
+    negative: Iterable[Prompt],
+    sites: Sites,
+    method: str,
+    budget: int,
+) -> SteeringVector:
+    """``read`` gives the activations of some prompts."""
+    pca = checks.one_of("method", method, ("difference", "pca")) == "pca"
+    bank = Bank(topology, sites, keep="rows" if pca else "statistics", budget=budget)
+    sides = {"positive": positive, "negative": negative}
+    listed = {label: checks.sequence(label, side, MAX_JOBS) for label, side in sides.items()}
+    counts = [len(prompts) for prompts in listed.values()]
+    if not all(counts) or (pca and counts[0] != counts[1]):
+        raise InvalidInput(
+            f"there are {counts[0]} positive and {counts[1]} negative prompts; "
+            "each side needs at least one, and PCA needs them in pairs"
+        )
+    for label, prompts in listed.items():
+        for first in range(0, len(prompts), _TRAINED_AT_ONCE):
+            some = prompts[first : first + _TRAINED_AT_ONCE]
+            bank.add(label, read(some, bank.sites))
+    return (bank.pca if pca else bank.difference)(*sides)

@@ -13,7 +13,7 @@ from .run import Run
 from .slot import Slot
 from .speculation import longest_draft
 from .step import advance
-from .trail import Trail
+from .trail import FOREVER, Trail
 
 _POLLED = 1024
 
@@ -47,6 +47,13 @@ class Job:
 
     def require_room(self, allocation: Allocation) -> None:
         self.request.require_room(allocation.context)
+        length, more = len(self.request.prompt), self.limits.max_tokens
+        reach = (
+            FOREVER
+            if self.request.keep or more == 0
+            else min(length + (more or FOREVER), allocation.context)
+        )
+        self.request.steering.require_reach(self.trail, length, reach)
         if self.request.drafter:
             longest_draft(self.request.drafter, allocation)
 

@@ -4,10 +4,10 @@ import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self, Unpack
 
 from logit_loom.core import (
+    Apply,
     CancellationToken,
     Cancelled,
     Closed,
@@ -17,6 +17,7 @@ from logit_loom.core import (
     checks,
 )
 from logit_loom.core.backend import Logits
+from logit_loom.core.edits import Steering
 from logit_loom.core.positions import Positions
 from logit_loom.core.prompts import Prompt
 from logit_loom.core.receipts import Origin
@@ -28,6 +29,7 @@ from logit_loom.transforms.pipeline import Transform
 from .capture import DEFAULT_BUDGET, Capture, Keep, require_visible
 from .checkpoint import Checkpoint, load_cache, take_checkpoint, unpack
 from .drafters import SpeculationOption
+from .following import Follower
 from .generation import Generation
 from .pool import Pool
 from .rebuilding import supply
@@ -45,7 +47,7 @@ from .request import (
 )
 from .run import Progress, Run
 from .slot import Slot
-from .steering import Stack, Steer, SteeringOption, read_steering
+from .steering import Scope, Stack, Steer, SteeringOption, read_steering
 from .stream import Stream, drain
 from .trail import Trail
 
@@ -128,7 +130,7 @@ class Branch:
             self._slot.truncate(length)
             self._pause(last.request if last else None, progress)
 
-    def steer(self, *steering: Steer) -> AbstractContextManager[object]:
+    def steer(self, *steering: Steer) -> Scope:
         """Compute under these edits and adapters, in order, from the history's last token on.
 
         That lasts to the end of the ``with`` block, or with none for as long as the branch. Scopes
@@ -137,9 +139,7 @@ class Branch:
         with self._claim():
             stack = read_steering(self._pool.model, steering)
             self._pool.decoder.admit((self._steering + stack).items)
-            self._scopes[scope := ExitStack()] = stack
-            scope.callback(self._scopes.pop, scope)
-            return scope
+            return Scope(self._scopes, stack)
 
     def capture(
         self,
@@ -205,7 +205,7 @@ class Branch:
             request = supply(request, *callbacks)
             given = read_steering(self._pool.model, steering).items
             whole = self._pool.decoder.supplies.complete(request.steering.items, given)
-            if extra := {item.key for item in given} - {item.key for item in whole}:
+            if extra := set(map(_supplied, given)) - set(map(_supplied, whole)):
                 raise Incompatible(
                     f"this request did not have {len(extra)} of these edits and adapters; "
                     "to change the steering, resume inside steer()"
@@ -285,22 +285,8 @@ class Branch:
             for site in capture:
                 require_visible(site, self._pool.decoder.allocation)
             capture._check(self._slot.trail, 0, 0)
-            capture._detach = partial(self._end_capture, capture)
-            self._slot.captures = [*self._slot.captures, capture]
+            capture._follower = Follower(self._pool, self._slot, capture)
             return capture
-
-    def _end_capture(self, capture: Capture, complete: bool) -> None:
-        slot = self._slot
-        try:
-            if complete and not slot.closed and self._pool.idle:
-                with self._claim():
-                    capture._check(slot.trail, len(slot), len(slot))
-                    self._pool.decoder.review(slot, None)
-                    if capture._missing(slot.trail, len(slot)):
-                        slot.logits = None
-                        self._pool.decoder.catch_up(slot)
-        finally:
-            slot.captures = [other for other in slot.captures if other is not capture]
 
     def _become(self, other: "Branch") -> None:
         self._last = None
@@ -366,3 +352,7 @@ class Branch:
         if not finished:
             slot.truncate(slot.cached)
             raise Cancelled(f"cancelled with {len(slot)} of {len(tokens)} tokens in the history")
+
+
+def _supplied(item: Steering) -> object:
+    return item.id or id(item.function) if isinstance(item, Apply) else item.key

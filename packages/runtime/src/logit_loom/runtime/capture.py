@@ -3,8 +3,8 @@
 import hashlib
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self, TypeAlias, get_args
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +20,12 @@ from logit_loom.core import (
 )
 from logit_loom.core.edits import Hidden
 from logit_loom.core.positions import Positions, anchored, as_scope
-from logit_loom.core.sites import Sites, as_sites
+from logit_loom.core.sites import Sites, as_site, as_sites
 
 from .trail import Trail
+
+if TYPE_CHECKING:
+    from .following import Follower
 
 Keep: TypeAlias = Literal["rows", "statistics", "digest"]
 
@@ -66,7 +69,7 @@ class Capture(Mapping[Site, Any]):
         if keep == "statistics" and any(site.kind == "attention_weights" for site in self):
             raise Unsupported("attention weights have no statistics, since their rows grow")
         self._chosen: list[int] = []
-        self._detach: Callable[[bool], None] | None = None
+        self._follower: Follower | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -79,10 +82,14 @@ class Capture(Mapping[Site, Any]):
 
     @property
     def positions(self) -> list[int]:
+        if self._follower:
+            self._follower.complete(insist=False)
         return list(self._positions)
 
-    def __getitem__(self, site: Site) -> Any:
-        shape = self._shapes[site]
+    def __getitem__(self, site: Site | str) -> Any:
+        shape = self._shapes[site := as_site(site)]
+        if self._follower:
+            self._follower.complete(insist=False)
         if self.keep == "rows":
             if site.kind == "attention_weights":
                 shape = shape[0], self._positions[-1] + 1 if self._positions else 0
@@ -115,9 +122,13 @@ class Capture(Mapping[Site, Any]):
         self._leave(complete=kind is None)
 
     def _leave(self, complete: bool) -> None:
-        detach, self._detach = self._detach, None
-        if detach:
-            detach(complete)
+        follower, self._follower = self._follower, None
+        if follower:
+            try:
+                if complete:
+                    follower.complete(insist=True)
+            finally:
+                follower.detach()
 
     def _rows(self, site: Site, shape: tuple[int, ...]) -> NDArray[np.float32]:
         rows, at = np.zeros((len(self._positions), *shape), np.float32), 0

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
+from weakref import WeakSet
 
 from logit_loom.core import (
     Allocation,
     BackendError,
     CancellationToken,
+    Clearing,
     Closed,
     InvalidInput,
     LoomError,
@@ -64,7 +66,8 @@ class Decoder:
         self._adapted: tuple[object, ...] | None = ()
         self._batches: dict[tuple[str | None, ...], int] = {(): allocation.batch}
         self._batch = allocation.batch
-        self._shared = False
+        self._slots, self._scrubs = WeakSet[Slot](), 0
+        self._steered = self._tainted = self._shared = False
         self._closed = False
         self._poison: str | None = None
 
@@ -149,6 +152,7 @@ class Decoder:
             stop = self._reach(slot, start, min(len(slot), start + self._batch - len(rows)))
             if start < stop:
                 slot.plain = len(slot) if not start or slot.plain == len(slot) else None
+                self._slots.add(slot)
                 stretches.append(Stretch(slot, start, stop))
                 chunk = enumerate(slot.history[start:stop].tolist(), start)
                 rows += [Row(token, slot.index, at, at >= first) for at, token in chunk]
@@ -162,6 +166,8 @@ class Decoder:
                     )
                     if tapped:
                         tapped.commit(slot, stop)
+        if self._tainted:
+            self._scrub()
         return filled
 
     def push(
@@ -172,7 +178,7 @@ class Decoder:
         That is one decode call for each stack of adapters, unless the rows outnumber a batch's.
         A token that was in the last draft needs none.
         """
-        failures: Failures = {}
+        failures, scrubs = Failures(), self._scrubs
         groups: dict[tuple[object, ...] | None, list[tuple[Slot, int]]] = {self._adapted: []}
         for slot, token in zip(slots, tokens, strict=True):
             if not slot.foresaw(token):
@@ -180,6 +186,9 @@ class Decoder:
                     groups.setdefault(self._ready(slot, slot in drafts), []).append((slot, token))
                 except LoomError as error:
                     failures[slot] = error
+        if self._scrubs != scrubs:  # While one caught up. What the others had ready is gone.
+            left = [pair for pair in zip(slots, tokens, strict=True) if pair[0] not in failures]
+            return failures | self.push([s for s, _ in left], [t for _, t in left], drafts)
         decoded = []
         for keys, group in groups.items():
             try:
@@ -203,7 +212,18 @@ class Decoder:
                 slot.take(token, logits)
                 if commit:
                     commit(slot, slot.cached)
+        if self._tainted:
+            self._scrub()
         return failures
+
+    def _scrub(self) -> None:
+        """A masked cell still counts as zero times its NaN, so every slot has to start again."""
+        self._tainted, self._scrubs = False, self._scrubs + 1
+        if isinstance(self._context, Clearing):
+            for slot in self._slots:
+                slot.cached, slot.ragged = 0, True
+                slot.ahead.clear()
+            self._insist("to clear its cache", self._context.clear)
 
     def _ready(self, slot: Slot, drafts: bool) -> tuple[object, ...]:
         """Make a slot ready for its next token, and give the keys of that token's adapters."""
@@ -261,6 +281,7 @@ class Decoder:
         """Make ``target`` a twin of ``source``."""
         self._trim(source)
         self._shared = True
+        self._slots.add(target)
         target.assume(source.history, source.logits, source.trail)
         if source.cached:
             self._call(self._context.copy, source.index, target.index)
@@ -280,6 +301,7 @@ class Decoder:
 
     def load(self, slot: Slot, state: bytes, length: int) -> None:
         """Put a saved state under the first ``length`` tokens of a slot that has none cached."""
+        self._slots.add(slot)
         self._insist("halfway through a restore", self._context.load, slot.index, state)
         slot.cached, slot.ragged = length, False
 
@@ -326,6 +348,7 @@ class Decoder:
             slot.ragged = True  # Until the caller has recorded the rows, whatever interrupts it.
             if not tapped and (slot.captures or slot.trail.steered):
                 tapped = Pass(stretches, self.supplies)
+            self._steered |= slot.trail.steered
         try:
             if tapped and (tap := tapped.tap):
                 logits = self._call(self._context.decode_tapped, rows, tap)
@@ -342,15 +365,15 @@ class Decoder:
                 count = sum(wanted for _, _, _, wanted in rows[row : row + stop - start])
                 lines.append(logits[line : line + count])
                 row, line = row + stop - start, line + count
+        unsound = tapped.unsound() if tapped and self._steered else []
         if logits.size and not is_sound(logits):
-            for (slot, _, _), own in zip(stretches, lines, strict=True):
-                if own.size and not is_sound(own):
-                    cause = (
-                        "steering is too strong" if slot.trail.steered else "weights are damaged"
-                    )
-                    failures[slot] = BackendError(
-                        f"the model computed NaN or +inf logits; perhaps its {cause}"
-                    )
+            pairs = zip(stretches, lines, strict=True)
+            unsound += [slot for (slot, _, _), own in pairs if own.size and not is_sound(own)]
+        for slot in unsound:
+            self._tainted = True
+            steering = "its steering, or that of a branch beside it, is too strong"
+            cause = steering if self._steered else "its weights are damaged"
+            failures[slot] = BackendError(f"the model computed NaN or +inf; perhaps {cause}")
         if tapped:
             failures.update(tapped.failures)
         return lines, tapped

@@ -5,7 +5,8 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, Literal, Self, SupportsIndex, Unpack, get_args
+from functools import partial
+from typing import Any, Literal, Self, SupportsIndex, Unpack
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,11 +14,9 @@ from numpy.typing import NDArray
 
 from logit_loom.core import (
     Allocation,
-    BackendError,
     CancellationToken,
     Cancelled,
     Closed,
-    Embedding,
     Grammar,
     InvalidInput,
     ModelInfo,
@@ -25,7 +24,6 @@ from logit_loom.core import (
     SteeringVector,
     Text,
     TextModel,
-    Unsupported,
     checks,
 )
 from logit_loom.core.backend import MAX_BRANCHES, Logits, Pooling
@@ -37,12 +35,13 @@ from logit_loom.transforms.pipeline import Transform
 
 from .activations import Query
 from .backends import find_backend
-from .bank import Bank
+from .bank import train
 from .batching import Batcher, Job
 from .capture import DEFAULT_BUDGET
 from .checkpoint import require_identity
 from .decoder import Decoder
 from .each import MAX_JOBS, Each, settle, spread
+from .embedding import embed
 from .exactness import exact_batch
 from .generation import Generation
 from .plans import TextPlan
@@ -68,8 +67,6 @@ from .tokenizing import Tokenizer
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_BRANCHES = 8
-
-_TRAINED_AT_ONCE = 256
 
 
 class Loom:
@@ -381,23 +378,10 @@ class Loom:
         It is the difference of their means, or the first principal component of their pairs: see
         ``Bank``. The ``options`` are those of ``activations``.
         """
-        pca = checks.one_of("method", method, ("difference", "pca")) == "pca"
-        budget = options.get("budget", DEFAULT_BUDGET)
-        bank = Bank(self.info.topology, sites, keep="rows" if pca else "statistics", budget=budget)
-        sides = {"positive": positive, "negative": negative}
-        listed = {label: checks.sequence(label, side, MAX_JOBS) for label, side in sides.items()}
-        counts = [len(prompts) for prompts in listed.values()]
-        if not all(counts) or (pca and counts[0] != counts[1]):
-            raise InvalidInput(
-                f"there are {counts[0]} positive and {counts[1]} negative prompts; "
-                "each side needs at least one, and PCA needs them in pairs"
-            )
         positions = tuple(positions) if isinstance(positions, Iterator) else positions
-        for label, prompts in listed.items():
-            for first in range(0, len(prompts), _TRAINED_AT_ONCE):
-                some = prompts[first : first + _TRAINED_AT_ONCE]
-                bank.add(label, self.activations(some, bank.sites, positions, **options))
-        return (bank.pca if pca else bank.difference)(*sides)
+        read = partial(self.activations, positions=positions, **options)
+        budget = options.get("budget", DEFAULT_BUDGET)
+        return train(self.info.topology, read, positive, negative, sites, method, budget)
 
     def embed(
         self,
@@ -417,27 +401,7 @@ class Loom:
                 [texts], pooling=pooling, normalize=normalize, cancel=cancel
             )[0]
             return vector
-        if not isinstance(self._backend, Embedding):
-            raise Unsupported(f"the {self.info.identity.backend} backend has no embeddings")
-        pooling = (self.info.pooling or "mean") if pooling is None else pooling
-        checks.one_of("pooling", pooling, get_args(Pooling))
-        closer = self.info.closing_token
-        framed = []
-        for text in checks.sequence("texts", texts, MAX_JOBS):
-            framed.append(tokens := self._text.prompt(text))
-            if (
-                closer is not None
-                and isinstance(text, str | bytes | Text)
-                and tokens[-1:] != [closer]
-            ):
-                tokens.append(closer)
-        vectors = self._backend.embed(framed, pooling, read_cancel(cancel))
-        if not np.isfinite(vectors).all():
-            raise BackendError("the model computed a non-finite vector; its weights may be damaged")
-        if normalize:
-            lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-            np.divide(vectors, lengths, out=vectors, where=lengths > 0)
-        return vectors
+        return embed(self._backend, self._text, texts, pooling, normalize, read_cancel(cancel))
 
     def close(self) -> None:
         """Close every session, and free the weights."""
@@ -511,6 +475,8 @@ class Loom:
         stacks = self._stacks(steering, len(pairs))
         trails = list(map(Stack.trail, stacks, prompt_lengths))
         lengths = [len(context) + len(ending) for context, ending in pairs]
+        for stack, trail, *sizes in zip(stacks, trails, prompt_lengths, lengths, strict=True):
+            stack.require_reach(trail, *sizes)
         with self._reader(lengths, stacks, branches, exact) as decoder:
             return score_pairs(decoder, pairs, trails, read_cancel(cancel))
 

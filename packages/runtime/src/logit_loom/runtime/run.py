@@ -18,7 +18,7 @@ from .request import Limits, NativeSampler, Request
 from .slot import Slot
 from .speculation import Pace, Speculator, longest_draft
 from .steering import Stack
-from .trail import Trail
+from .trail import FOREVER, Trail
 
 if TYPE_CHECKING:
     from logit_loom.transforms.constraints import Cursor
@@ -106,7 +106,14 @@ class Run:
         more = self.limits.max_tokens
         context = self.decoder.allocation.context
         reach = context if more is None else min(len(slot) + more, context)
+        if more != 0 and self.progress.length + gone == len(self.request.prompt):
+            end = FOREVER if self.request.keep else reach
+            self.request.steering.require_reach(onward, onward.prompt_length(len(slot)), end)
         for capture in slot.captures:
+            if self.request.keep and not isinstance(capture._scope, str):
+                raise Unsupported(
+                    "keep= moves tokens, so it cannot go with a capture of chosen positions"
+                )
             capture._check(self._planned, len(slot), reach)
 
     def begin(self) -> None:

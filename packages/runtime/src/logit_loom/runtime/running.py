@@ -120,6 +120,8 @@ class _Checked:
             "speculation": plan.speculation,
             "cancel": cancel,
         }
+        for transform in plan.ready_made():  # Which meet the vocabulary only when they run.
+            transform.check(loom.info.vocabulary_size)
         context, exact = plan.context, plan.exact
         attention = any(site.kind == "attention_weights" for site in _sites(plan))
         if checkpoint:

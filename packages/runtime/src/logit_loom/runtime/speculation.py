@@ -125,7 +125,7 @@ class Speculator:
 
     def count(self, foreseen: bool) -> None:
         """Note a token that the slot has just taken."""
-        if foreseen:
+        if foreseen and self._rounds[-1].rejected:
             last = self._rounds[-1]
             self._rounds[-1] = Round(last.proposed, last.accepted + 1, last.rejected - 1)
         elif proposed := len(self._slot.ahead):

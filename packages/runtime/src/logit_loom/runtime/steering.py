@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from logit_loom.core import (
     Adapters,
     Apply,
+    Closed,
     ControlVector,
     Incompatible,
     InvalidInput,
@@ -50,7 +51,7 @@ class Stack:
             applying = (
                 item.at(own.get(position, 0))
                 for item, own in zip(self.items, chosen, strict=True)
-                if position in own or item.scope in scopes
+                if (position in own or item.scope in scopes) and not item.is_null
             )
             return Stamp(Program(applying), generated)
 
@@ -61,20 +62,55 @@ class Stack:
         prompt_length = past.prompt_length(length)
         for item in self.items:
             for position, index in self._chosen(item, prompt_length):
-                if (
-                    position < length - 1
-                    and item.at(index).key not in past.at(position).program.keys
-                ):
-                    raise InvalidInput(
-                        f"{type(item).__name__} is for position {position}, which was computed "
-                        "without it; set the prompt with replace() inside its scope"
-                    )
+                # Once tokens have followed a prompt, one counted from its end has had its day.
+                spent = prompt_length < length and position != item.scope[index]
+                if position < length - 1 and not spent:
+                    _require_applied(item, index, past, position)
         return past.splice(length - 1, self.trail(prompt_length))
+
+    def require_reach(self, trail: Trail, prompt_length: int, length: int) -> None:
+        """Refuse an item that would miss its positions, in a history of at most this length."""
+        for item in self.items:
+            if item.scope == "prompt":
+                _require_applied(item, 0, trail, max(prompt_length - 2, 0))
+            chosen = [position for position, _ in self._chosen(item, prompt_length)]
+            if min(chosen, default=prompt_length if item.scope == "generated" else 0) >= length:
+                raise InvalidInput(
+                    f"{type(item).__name__} is for the positions {checks.show(item.positions)}, "
+                    f"and this call reaches none of them in its {length} tokens"
+                )
 
     @staticmethod
     def _chosen(item: Steering, prompt_length: int) -> Iterator[tuple[int, int]]:
         positions = () if isinstance(item.scope, str) else anchored(item.scope, prompt_length)
         return zip(positions, range(len(positions)), strict=True)
+
+
+class Scope:
+    """A stack's place among a branch's, from now until it is closed."""
+
+    def __init__(self, scopes: dict[object, Stack], stack: Stack) -> None:
+        self._scopes = scopes
+        scopes[self] = stack
+
+    def close(self) -> None:
+        self._scopes.pop(self, None)
+
+    def __enter__(self) -> Self:
+        if self not in self._scopes:
+            raise Closed("this scope has ended; call steer() again")
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _require_applied(item: Steering, index: int, trail: Trail, position: int) -> None:
+    if not item.is_null and item.at(index).key not in trail.at(position).program.keys:
+        raise InvalidInput(
+            f"{type(item).__name__} is for position {position}, which was computed without it; "
+            "set the prompt with replace() inside steer()"
+        )
 
 
 def _listed(given: SteeringOption | None) -> Iterator[Steering | ControlVector]:
@@ -139,13 +175,13 @@ class Supplies:
                 self._paths[item.sha256] = item.path
 
     def complete(self, items: Iterable[Steering], given: Sequence[Steering] = ()) -> list[Steering]:
-        """Each with its function or file. Functions with no id come from ``given``, in order."""
+        """Each with its function or file. One with no id comes from its like in ``given``."""
         self.learn(given)
-        unnamed = (item.function for item in given if isinstance(item, Apply) and not item.id)
+        unnamed = [item for item in given if isinstance(item, Apply) and not item.id]
         whole = []
         for item in items:
             if isinstance(item, Apply) and not item.function:
-                function = self._functions.get(item.id) if item.id else next(unnamed, None)
+                function = self._functions.get(item.id) if item.id else _take(unnamed, item)
                 if function is None:
                     identity = f"the id {item.id!r}" if item.id else "no id"
                     raise _missing(f"the edit {item.name!r}, with {identity}")
@@ -158,8 +194,16 @@ class Supplies:
         return whole
 
 
+def _take(offers: list[Apply], wanted: Apply) -> Callable[..., object] | None:
+    """The first function that is offered for the same sites and positions."""
+    for index, offer in enumerate(offers):
+        if (offer.sites, offer.positions) == (wanted.sites, wanted.positions):
+            return offers.pop(index).function  # type: ignore[no-any-return]
+    return None
+
+
 def _missing(what: str) -> Incompatible:
     return Incompatible(
         f"this ran under {what}, and what is stored holds no code and no path; "
-        "supply it again, in steering= or by steer()"
+        "supply it again in steering= of resume() or replay(), or if it has an identity, by steer()"
     )

@@ -103,6 +103,18 @@ class Pass:
             seen.append((rows, values))
         return values if changed else None
 
+    def unsound(self) -> list[Slot]:
+        """The slots that would capture a value that is not finite."""
+        bad: set[int] = set()
+        for rows, values in (visit for visits in self._seen.values() for visit in visits):
+            if not _is_finite(values):
+                bad.update(
+                    row for row, own in zip(rows, values, strict=True) if not _is_finite(own)
+                )
+        return [
+            slot for slot, own in self._wanted.items() if any(bad.intersection(w.rows) for w in own)
+        ]
+
     def commit(self, slot: Slot, length: int) -> None:
         """Give a slot's captures their rows for the positions before ``length``."""
         for capture, positions, rows in self._wanted.get(slot, ()):
@@ -131,10 +143,14 @@ def edit_rows(site: Site, rows: Hidden, edits: Sequence[Edit], supplies: Supplie
             if isinstance(edit, Apply) and not edit.function:
                 (edit,) = supplies.complete([edit])  # type: ignore[assignment]
             edit.apply(rows)
-            # The first test starts up faster, and fails only for values past 1e19.
-            if not np.vdot(rows, rows) < math.inf and not np.isfinite(rows).all():
+            if not _is_finite(rows):
                 own = isinstance(edit, Apply)
                 name = getattr(edit, "name", type(edit).__name__)
                 message = f"the edit ({name}) left NaN or infinity at {site}"
                 raise (CallbackError(message) if own else InvalidInput(f"{message}; scale it down"))
     return rows
+
+
+def _is_finite(values: Hidden) -> bool:
+    """The first test starts up faster, and fails only for values past 1e19."""
+    return bool(np.vdot(values, values) < math.inf or np.isfinite(values).all())

@@ -32,6 +32,9 @@ class _Bias(ReadyMade, frozen=True):
     def _arrays(self) -> tuple[TokenIds, Logits]:
         return as_arrays(self.biases)
 
+    def check(self, size: int) -> None:
+        checks.token_ids(type(self).__name__, self.biases.keys(), size)
+
 
 class TokenBias(_Bias, frozen=True):
     """Add to the logits of chosen tokens: ``TokenBias({42: 1.5})``."""
@@ -72,6 +75,9 @@ class _TokenSet(ReadyMade, frozen=True):
     def _array(self) -> TokenIds:
         return np.array(self.tokens, np.int32)
 
+    def check(self, size: int) -> None:
+        checks.token_ids(type(self).__name__, self.tokens, size)
+
 
 class Ban(_TokenSet, frozen=True):
     """Mask these tokens."""
@@ -111,6 +117,10 @@ class MaskAt(ReadyMade, frozen=True):
         for masks in (self.banned, self.allowed):
             if mask := masks.get(step.index):
                 mask(step)
+
+    def check(self, size: int) -> None:
+        for mask in (*self.banned.values(), *self.allowed.values()):
+            mask.check(size)
 
 
 READY_MADE: dict[str, Any] = {k.FORMAT: k for k in (TokenBias, RankBias, Ban, AllowOnly, MaskAt)}

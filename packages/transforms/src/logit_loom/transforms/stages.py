@@ -31,6 +31,10 @@ class ReadyMade(Document, frozen=True):
     def plain(self) -> dict[str, Any]:
         return self.to_dict()
 
+    def check(self, size: int) -> None:
+        """Refuse a vocabulary that lacks a token or a rank that it names."""
+        raise NotImplementedError
+
 
 class Stage:
     """A transform, observer or sampler, as a receipt knows it.
