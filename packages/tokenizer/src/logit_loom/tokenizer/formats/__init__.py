@@ -1,0 +1,50 @@
+"""The three file formats, told apart by their content."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from logit_loom.core import GgufHeader, InvalidInput, Unsupported
+from logit_loom.core.files import StrPath, as_path, read_bytes, reading
+
+from ..vocabulary import MAX_FILE_BYTES, Vocabulary
+from .gguf import read_gguf
+from .huggingface import read_json
+from .ranks import is_rank_file, read_ranks
+
+
+def read(path: StrPath, scheme: str | None, special: Mapping[str, int] | None) -> Vocabulary:
+    file = as_path(path)
+    if (file / "tokenizer.json").exists():
+        file /= "tokenizer.json"
+    with reading(file), file.open("rb") as opened:
+        header = GgufHeader(file) if opened.read(4) == b"GGUF" else None
+    data = b"" if header is not None else _as_utf8(read_bytes(file, MAX_FILE_BYTES))
+    with _naming(file):
+        if header is None and not data[:4096].lstrip().startswith(b"{"):
+            if is_rank_file(data):
+                return read_ranks(data, scheme, special)
+            if file.suffix == ".model" and data.startswith(b"\n"):
+                raise Unsupported("it is a SentencePiece model; only byte-level BPE is supported")
+            start = f"starts with {data[:24]!r}" if data else "is empty"
+            raise InvalidInput(f"it is no GGUF, tokenizer.json or tiktoken rank file: it {start}")
+        if scheme is not None or special is not None:
+            raise InvalidInput(
+                "it states its own scheme and special tokens; give those only with a rank file"
+            )
+        return read_json(data) if header is None else read_gguf(header)
+
+
+def _as_utf8(data: bytes) -> bytes:
+    """Editors and shells on Windows add a byte order mark, or save UTF-16."""
+    encoding = json.detect_encoding(data)
+    return data if encoding == "utf-8" else data.decode(encoding, "replace").encode()
+
+
+@contextmanager
+def _naming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (InvalidInput, Unsupported) as error:
+        raise type(error)(f"cannot load a tokenizer from {file}: {error}") from None

@@ -1,0 +1,253 @@
+"""The public face of the package."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property, lru_cache, partial
+from types import MappingProxyType
+from typing import Any, AnyStr, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logit_loom.core import CancellationToken, InvalidInput, checks
+from logit_loom.core.files import StrPath
+
+from . import formats
+from .batching import Batch
+from .chunking import Chunk, chunks
+from .kernel import MIN_CACHE_BYTES, NOWHERE, Ids, Kernel, room_for, size_of, trimmed
+from .nfc import before_edits
+from .pipeline import Pipeline
+from .probes import probes
+from .qualification import Oracle, Qualification, compare
+from .streaming import BLOCK, Source, Stream, blocks_of, require_text, slices
+from .vocabulary import MAX_TOKENS, Vocabulary, offsets_of
+
+Special: TypeAlias = bool | Collection[str]
+"""Which special tokens a text may spell: none, all, or those named."""
+
+CACHE_BYTES = 2**24
+MAX_CACHE_BYTES = 2**34
+MAX_THREADS = 1024
+_PROBES = 2000
+
+
+class Tokenizer:
+    """Byte-level BPE with the ids of its file's own library. Threads may share one.
+
+    Nothing is added to a text, a BOS token included. The spelling of a special token is plain text
+    unless ``special`` allows it.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, cache_bytes: int = CACHE_BYTES) -> None:
+        """Use ``from_file``."""
+        if not isinstance(vocabulary, Vocabulary):
+            raise InvalidInput("make a tokenizer with Tokenizer.from_file(path)")
+        cache_bytes = checks.integer("cache_bytes", cache_bytes, MIN_CACHE_BYTES, MAX_CACHE_BYTES)
+        self._vocabulary, self._cache_bytes = vocabulary, cache_bytes
+        self._kernel = Kernel(vocabulary, cache_bytes)
+        self._plain = Pipeline(vocabulary, ())
+        self._pipelines = lru_cache(16)(partial(Pipeline, vocabulary))
+        self._longest = int(vocabulary.sizes.max())
+
+    @classmethod
+    def from_file(
+        cls,
+        path: StrPath,
+        *,
+        scheme: str | None = None,
+        special: Mapping[str, int] | None = None,
+        cache_bytes: int = CACHE_BYTES,
+    ) -> Self:
+        """Load a GGUF, a tokenizer.json (or its folder) or a tiktoken rank file.
+
+        Only a rank file takes ``scheme`` and ``special``, since it states neither.
+        """
+        return cls(formats.read(path, scheme, special), cache_bytes)
+
+    @property
+    def scheme(self) -> str:
+        """How text is split: gpt2, smollm, llama3, qwen2, qwen35 or o200k."""
+        return self._vocabulary.scheme
+
+    @property
+    def size(self) -> int:
+        """One more than the highest id."""
+        return len(self._vocabulary.sizes)
+
+    @cached_property
+    def special(self) -> Mapping[str, int]:
+        """The id of each special token, by its spelling."""
+        tokens = [entry.token for entry in self._vocabulary.added if entry.special]
+        return MappingProxyType({self._vocabulary.spell(token).decode(): token for token in tokens})
+
+    @property
+    def identity(self) -> str:
+        """A digest of all that decides the ids. Equal identities give equal ids for every text."""
+        return self._vocabulary.identity
+
+    def encode(self, text: str | bytes, *, special: Special = False) -> Ids:
+        data, pipeline = checks.utf8("the text", text), self._pipeline(special)
+        if not pipeline.stages:
+            out = room_for(len(data))
+            return trimmed(out, self._kernel.encode_plain(data, out))
+        parts = pipeline.parts(data)
+        out = room_for(size_of(parts))
+        return trimmed(out, self._kernel.encode(parts, out).tokens)
+
+    def encode_with_offsets(
+        self, text: str | bytes, *, special: Special = False
+    ) -> tuple[Ids, NDArray[np.int64]]:
+        """The ids, and offsets such that token ``i`` is the bytes ``offsets[i]:offsets[i + 1]``."""
+        data = checks.utf8("the text", text)
+        ids = self.encode(data, special=special)
+        offsets = offsets_of(self._vocabulary.sizes[ids])
+        edits = self._pipeline(special).edits(data)
+        return ids, before_edits(offsets, edits) if edits else offsets
+
+    def encode_into(self, text: str | bytes, out: Any, *, special: Special = False) -> int:
+        """Write the ids at the start of a buffer of integers, and return their number."""
+        buffer = self._as_output(out)
+        parts = self._pipeline(special).parts(checks.utf8("the text", text))
+        if (count := self._kernel.encode(parts, buffer).tokens) > len(buffer):
+            raise InvalidInput(
+                f"the text has {count} tokens and the buffer holds only the first {len(buffer)}; "
+                "give a larger one"
+            )
+        return count
+
+    def count(
+        self, text: str | bytes, *, limit: int | None = None, special: Special = False
+    ) -> int:
+        """The number of tokens. With a ``limit``, it stops early and returns ``limit + 1``."""
+        pipeline = self._pipeline(special)
+        if limit is None:
+            return self._kernel.encode(
+                pipeline.parts(checks.utf8("the text", text)), NOWHERE
+            ).tokens
+        limit = checks.integer("limit", limit, 0, 2**62)
+        blocks = slices(text, min(6 * limit + 256, BLOCK))
+        return Stream(self._kernel, pipeline).count(blocks, limit, self._longest)
+
+    def decode(self, ids: Iterable[int]) -> bytes:
+        """The exact bytes. A part of an encoding may start or end inside a character."""
+        if isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind in "iu":
+            return self._kernel.decode(np.ascontiguousarray(ids, np.int64))
+        return self._kernel.decode(np.array(checks.token_ids("ids", ids, self.size), np.int64))
+
+    def encode_batch(
+        self,
+        texts: Iterable[str | bytes],
+        *,
+        threads: int = 1,
+        queue: int | None = None,
+        special: Special = False,
+        cancel: CancellationToken | None = None,
+    ) -> Iterator[Ids]:
+        """The ids of each text, in order, as they are asked for.
+
+        ``texts`` is read at most ``queue`` groups ahead (four for each thread, unless given), and a
+        group ends at 256 KiB or 1,024 texts.
+        """
+        threads = checks.integer("threads", threads, 1, MAX_THREADS)
+        queue = checks.integer("queue", 4 * threads if queue is None else queue, 1, 2**20)
+        batch = Batch(self._kernel, self._pipeline(special), _cancellation(cancel))
+        return batch.run(_iterable("texts", texts, "a list of texts"), threads, queue)
+
+    def encode_stream(
+        self, source: Source, *, special: Special = False, cancel: CancellationToken | None = None
+    ) -> Iterator[Ids]:
+        """One text's ids, in arrays of bounded size, from a Path, a file or an iterable of blocks."""
+        if not isinstance(source, os.PathLike) and not hasattr(source, "read"):
+            _iterable("source", source, "a pathlib.Path, an open file or an iterable of blocks")
+        stream = Stream(self._kernel, self._pipeline(special))
+        return stream.encode(blocks_of(source, _cancellation(cancel)))
+
+    def chunk(
+        self, text: AnyStr, budget: int, *, overlap: int = 0, special: Special = False
+    ) -> Iterator[Chunk[AnyStr]]:
+        """Cut a text between characters, into chunks that each encode to ``budget`` tokens or fewer.
+
+        Each starts with up to ``overlap`` tokens of the one before.
+        """
+        budget = checks.integer("budget", budget, 1, checks.MAX_TOKEN)
+        overlap = checks.integer("overlap", overlap, 0, budget - 1)
+        require_text(text), self._pipeline(special)
+        return chunks(partial(self.encode_with_offsets, special=special), text, budget, overlap)
+
+    def qualify(
+        self,
+        oracle: Oracle,
+        texts: Iterable[str | bytes] | None = None,
+        *,
+        name: str = "unnamed",
+        special: Special = False,
+        cancel: CancellationToken | None = None,
+    ) -> Qualification:
+        """Compare with ``oracle(text)``, on ``texts`` or else on seeded text that is hard to split."""
+        if not callable(oracle):
+            raise InvalidInput(f"oracle must be a function of a text, not {checks.show(oracle)}")
+        return compare(
+            partial(self.encode_with_offsets, special=special),
+            oracle,
+            self._probes() if texts is None else _iterable("texts", texts, "a list of texts"),
+            _cancellation(cancel),
+            tokenizer=self.identity,
+            oracle=checks.instance("name", name, str),
+            special=tuple(sorted(self._allowed(special))),
+        )
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer {self.scheme}, {self.size} tokens, from {self._vocabulary.format}>"
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Vocabulary, int]]:
+        """For worker processes, which each get an empty cache."""
+        return type(self), (self._vocabulary, self._cache_bytes)
+
+    def _pipeline(self, special: Special) -> Pipeline:
+        return self._plain if special is False else self._pipelines(self._allowed(special))
+
+    def _allowed(self, special: Special) -> frozenset[int]:
+        if isinstance(special, bool):
+            return self._all_special if special else frozenset()
+        names = checks.sequence("special", special, MAX_TOKENS)
+        return frozenset(
+            self.special[checks.one_of("special token", n, self.special)] for n in names
+        )
+
+    @cached_property
+    def _all_special(self) -> frozenset[int]:
+        return frozenset(self.special.values())
+
+    def _as_output(self, out: Any) -> NDArray[Any]:
+        try:
+            buffer = np.asarray(memoryview(out))
+        except (TypeError, ValueError):
+            raise InvalidInput(f"out must be an array or buffer, not {checks.show(out)}") from None
+        kind, flags = buffer.dtype, buffer.flags
+        if buffer.ndim != 1 or not flags.c_contiguous or not flags.writeable:
+            raise InvalidInput("out must be writable, contiguous and one-dimensional")
+        wide_enough = (
+            kind.kind in "iu" and kind.itemsize > 1 and np.iinfo(kind).max >= self.size - 1
+        )
+        if not wide_enough or not kind.isnative:
+            raise InvalidInput(f"out is of {kind}, which cannot take these ids; use int32")
+        return buffer
+
+    def _probes(self) -> Iterator[str]:
+        """Without the characters that this vocabulary cannot spell."""
+        vocabulary = self._vocabulary
+        singles = np.flatnonzero(vocabulary.ordinary & (vocabulary.sizes == 1))
+        known = {vocabulary.spell(token)[0] for token in singles}
+        for text in probes(_PROBES):
+            yield "".join(c for c in text if known.issuperset(c.encode()))
+
+
+def _iterable(name: str, value: Any, wanted: str) -> Any:
+    if isinstance(value, str | bytes | bytearray | Mapping) or not isinstance(value, Iterable):
+        raise InvalidInput(f"{name} must be {wanted}, not {checks.show(value)}")
+    return value
+
+
+def _cancellation(cancel: CancellationToken | None) -> CancellationToken | None:
+    return None if cancel is None else checks.instance("cancel", cancel, CancellationToken)
