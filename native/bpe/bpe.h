@@ -95,7 +95,8 @@ bpe_result bpe_decode(const bpe *tokenizer, const int64_t *ids, size_t count, ui
 size_t bpe_split(const bpe *tokenizer, const uint8_t *text, size_t size, size_t *ends);
 
 /* Finds the leftmost, longest occurrences of sorted, distinct, non-empty strings. Writes
- * (offset, index) for up to `capacity` of them, starting at `from`, and returns their number. */
+ * (offset, index) for up to `capacity` of them, starting at `from`, unless `found` is NULL.
+ * Returns their number. */
 size_t bpe_find(const bpe_strings *sorted, const uint8_t *text, size_t size, size_t from,
                 size_t *found, size_t capacity);
 

@@ -1,10 +1,11 @@
-/* The cache from a piece's bytes to its tokens: fixed in size, and shared by every thread.
+/* The cache from bytes to their tokens: fixed in size, and shared by every thread.
  *
- * A short piece takes one cache line, tokens included. A longer one takes a shelf of four. An entry
- * holds all the bytes of its piece and a hit compares them, so a hash only ever says where to look.
+ * An entry is half a cache line, with up to 15 bytes and 3 tokens in it. For anything larger it
+ * points to a shelf, and shelves are reused in turn. One or the other has all the bytes, and a hit
+ * compares them, so a hash only ever says where to look.
  *
- * Nobody waits. A writer makes an entry's version odd while it works, or gives up if it already is.
- * A reader copies the entry, and calls it a miss unless the version was even and has not moved. */
+ * Nobody waits. A writer makes a version odd while it works, or gives up if it already is. A reader
+ * copies, and calls it a miss unless the version was even and has not moved. */
 #ifndef BPE_CACHE_H
 #define BPE_CACHE_H
 
@@ -12,147 +13,185 @@
 
 #include "internal.h"
 
-enum { LINE_BYTES = 15, LINE_TOKENS = 11, SHELF_BYTES = 250 };
+/* A hit writes HIT_IDS ids however few it has, which saves a branch. */
+enum { KEY_BYTES = 15, ENTRY_TOKENS = 3, HIT_IDS = 4, SHELF_BYTES = 250 };
 
-/* A head is a version above a count of tokens, which is 0 in an entry that was never written. */
+/* A head is a version above a count of tokens. */
 enum { COUNT_MASK = 0xff, WRITING = 0x100 };
 
-/* Where the tokens of a whole piece may differ from those of its bytes merged, both are kept. */
-typedef enum { MERGED = 0, WHOLE = 0x20 } entry_kind;
+/* With `whole_pieces`, the same bytes may have other tokens as a fragment than as a piece. */
+typedef enum { PIECE = 0, FRAGMENT = 0x20 } cache_kind;
 
-/* The bytes, then zeros, and in the last byte their number and the kind. */
+/* The bytes and then zeros, or else their hash. The last byte has their number and the kind. */
+typedef uint64_t cache_key __attribute__((vector_size(16)));
+
 typedef struct {
-    uint64_t low, high;
-} line_key;
-
-typedef struct line {
-    line_key key;
-    uint32_t tokens[LINE_TOKENS];
+    cache_key key;
+    uint32_t tokens[ENTRY_TOKENS]; /* With a count of 0, the first is the index of a shelf. */
     _Atomic uint32_t head;
+} entry;
+
+typedef struct {
+    entry ways[2];
 } line;
 
-typedef struct shelf {
+typedef struct {
     _Atomic uint32_t head;
     uint8_t size, kind;
     uint8_t content[SHELF_BYTES]; /* The bytes, then the tokens. */
 } shelf;
 
-_Static_assert(sizeof(line) == 64 && sizeof(shelf) == 256, "entries must not straddle cache lines");
+_Static_assert(sizeof(line) == 64 && sizeof(shelf) == 256, "these must not straddle cache lines");
 
-INLINE bool is_unchanged(_Atomic uint32_t *head, uint32_t seen) {
+struct cache {
+    line *lines;
+    shelf *shelves;
+    size_t line_count, shelf_count; /* The first is a power of two, */
+    int hash_shift;                 /* and this leaves as many hashes. */
+    uint8_t apart[64]; /* Threads read the above all the time, and write the next. */
+    _Atomic size_t shelves_used;
+};
+
+/* ---- Versions ---- */
+
+INLINE uint32_t begin_read(_Atomic uint32_t *head) {
+    return atomic_load_explicit(head, memory_order_acquire) & ~(uint32_t)WRITING;
+}
+
+INLINE bool end_read(_Atomic uint32_t *head, uint32_t seen) {
     atomic_thread_fence(memory_order_acquire);
-    return atomic_load_explicit(head, memory_order_relaxed) == (seen & ~(uint32_t)WRITING);
+    return atomic_load_explicit(head, memory_order_relaxed) == seen;
 }
 
 INLINE bool begin_write(_Atomic uint32_t *head) {
-    bool free = !(atomic_fetch_or_explicit(head, WRITING, memory_order_acquire) & WRITING);
+    bool taken = atomic_fetch_or_explicit(head, WRITING, memory_order_acquire) & WRITING;
     atomic_thread_fence(memory_order_release);
-    return free;
+    return !taken;
 }
 
-INLINE void end_write(_Atomic uint32_t *head, size_t count) {
+INLINE void end_write(_Atomic uint32_t *head, uint32_t count) {
     uint32_t version = atomic_load_explicit(head, memory_order_relaxed) & ~(uint32_t)COUNT_MASK;
-    atomic_store_explicit(head, version + WRITING + (uint32_t)count, memory_order_release);
+    atomic_store_explicit(head, version + WRITING + count, memory_order_release);
 }
 
-/* An entry may be in its home or the place beside it. The first to come, which tend to be the most
- * frequent, get the home and lose it only now and then. Returns 0 for the home and 1 for beside. */
-INLINE size_t place_to_write(_Atomic uint32_t *home, _Atomic uint32_t *beside) {
-    if (!atomic_load_explicit(home, memory_order_relaxed)) return 0;
-    uint32_t writes = atomic_load_explicit(beside, memory_order_relaxed) / (2 * WRITING);
-    if (writes % 8 != 7) return 1;
-    atomic_fetch_add_explicit(beside, 2 * WRITING, memory_order_relaxed);
-    return 0;
+/* ---- Entries ---- */
+
+/* 16 bytes must be readable. More than KEY_BYTES get a key that no entry has. */
+INLINE cache_key short_key(const uint8_t *bytes, size_t size) {
+#define ONES(n) ((1ULL << 8 * (n)) - 1)
+#define UP_TO_7(n) {{ONES(n), 0}, {0, (n##ULL) << 56}}
+#define FROM_8(n) {{UINT64_MAX, ONES(n % 8)}, {0, (n##ULL) << 56}}
+    static const struct {
+        cache_key keep, size;
+    } by_size[] = {UP_TO_7(0), UP_TO_7(1), UP_TO_7(2), UP_TO_7(3), UP_TO_7(4), UP_TO_7(5),
+                   UP_TO_7(6), UP_TO_7(7), FROM_8(8),  FROM_8(9),  FROM_8(10), FROM_8(11),
+                   FROM_8(12), FROM_8(13), FROM_8(14), FROM_8(15), {{0, 0}, {0, 16ULL << 56}}};
+    cache_key key;
+    memcpy(&key, bytes, sizeof key);
+    size = MIN(size, KEY_BYTES + 1);
+    return (key & by_size[size].keep) | by_size[size].size;
 }
 
-/* ---- Lines ---- */
-
-/* `end` is where the readable bytes end. Too long a piece gets a key that no line has. */
-INLINE line_key key_of(const uint8_t *bytes, size_t size, const uint8_t *end, entry_kind kind) {
-    static const uint8_t ones_then_zeros[32] = {255, 255, 255, 255, 255, 255, 255, 255,
-                                                255, 255, 255, 255, 255, 255, 255};
-    uint8_t padded[16];
-    if (UNLIKELY(end - bytes < 16)) bytes = memcpy(memset(padded, 0, 16), bytes, size);
-    const uint8_t *keep = ones_then_zeros + LINE_BYTES - MIN(size, LINE_BYTES);
-    uint64_t last = MIN(size, LINE_BYTES + 1) | kind;
-    return (line_key){load64(bytes) & load64(keep), (load64(bytes + 8) & load64(keep + 8)) | last << 56};
+INLINE line *home_line(line *lines, int hash_shift, cache_key key) {
+    return lines + ((key[0] ^ key[1]) * 0x9e3779b97f4a7c15 >> hash_shift);
 }
 
-INLINE size_t home_line(const bpe *tokenizer, line_key key) {
-    return scale(mix(key.low, key.high), tokenizer->line_count);
+/* The only way that can have the key. Half of it is enough to choose by, with no branch. */
+INLINE entry *way_for(line *home, cache_key key) {
+    return home->ways + (home->ways[1].key[0] == key[0]);
 }
 
-/* Returns the number of tokens, or 0. Writes LINE_TOKENS ids either way, to save a branch. */
-INLINE size_t read_line(line *entry, line_key key, uint32_t *ids) {
-    uint32_t head = atomic_load_explicit(&entry->head, memory_order_acquire);
-    uint64_t difference = (entry->key.low ^ key.low) | (entry->key.high ^ key.high);
-    memcpy(ids, entry->tokens, sizeof entry->tokens);
-    return LIKELY(!difference && is_unchanged(&entry->head, head)) ? head & COUNT_MASK : 0;
+/* Whether the entry has the key. If so, `ids` and `count` are what it holds. */
+INLINE bool read_entry(entry *e, cache_key key, uint32_t *ids, uint32_t *count) {
+    uint32_t head = begin_read(&e->head);
+    uint64_t difference = (e->key[0] ^ key[0]) | (e->key[1] ^ key[1]);
+    memcpy(ids, (const uint8_t *)e + offsetof(entry, tokens), HIT_IDS * sizeof *ids);
+    *count = head & COUNT_MASK;
+    return LIKELY(!difference) && LIKELY(end_read(&e->head, head));
 }
 
-INLINE void write_line(line *entry, line_key key, const uint32_t *ids, size_t count) {
-    if (!begin_write(&entry->head)) return;
-    entry->key = key;
-    memcpy(entry->tokens, ids, sizeof entry->tokens);
-    end_write(&entry->head, count);
+/* The two ways take turns, so a new key replaces the older one. */
+INLINE void write_entry(line *home, cache_key key, const uint32_t *ids, uint32_t count) {
+    entry *e = way_for(home, key);
+    if (e->key[0] != key[0])
+        e = home->ways + (begin_read(&home->ways[0].head) / WRITING > begin_read(&home->ways[1].head) / WRITING);
+    if (!begin_write(&e->head)) return;
+    e->key = key;
+    memcpy(e->tokens, ids, sizeof e->tokens);
+    end_write(&e->head, count);
 }
 
 /* ---- Shelves ---- */
 
-INLINE bool fits_shelf(size_t size, size_t count) { return size + count * sizeof(uint32_t) <= SHELF_BYTES; }
-
-INLINE size_t read_shelf(shelf *entry, const uint8_t *bytes, size_t size, entry_kind kind, uint32_t *ids) {
-    uint32_t head = atomic_load_explicit(&entry->head, memory_order_acquire);
-    size_t count = head & COUNT_MASK;
-    /* A writer may be at work, so the count is not yet known to belong to these bytes. */
-    if (entry->size != size || entry->kind != kind || count > size || !fits_shelf(size, count)) return 0;
-    if (memcmp(entry->content, bytes, size)) return 0;
-    memcpy(ids, entry->content + size, count * sizeof *ids);
-    return is_unchanged(&entry->head, head) ? count : 0;
+INLINE bool fits_shelf(size_t size, size_t count) {
+    return size + count * sizeof(uint32_t) <= SHELF_BYTES;
 }
 
-INLINE void write_shelf(shelf *entry, const uint8_t *bytes, size_t size, entry_kind kind,
-                        const uint32_t *ids, size_t count) {
-    if (!begin_write(&entry->head)) return;
-    entry->size = (uint8_t)size;
-    entry->kind = (uint8_t)kind;
-    memcpy(entry->content, bytes, size);
-    memcpy(entry->content + size, ids, count * sizeof *ids);
-    end_write(&entry->head, count);
+/* Of at least 4. For so few, a call to memcmp would cost more than the comparison. */
+INLINE bool same_bytes(const uint8_t *a, const uint8_t *b, size_t size) {
+    if (size < 8) return !((load32(a) ^ load32(b)) | (load32(a + size - 4) ^ load32(b + size - 4)));
+    uint64_t difference = load64(a + size - 8) ^ load64(b + size - 8);
+    for (size_t at = 0; at + 8 < size; at += 8) difference |= load64(a + at) ^ load64(b + at);
+    return !difference;
+}
+
+INLINE uint32_t read_shelf(shelf *s, const bpe_job *job, cache_kind kind) {
+    uint32_t head = begin_read(&s->head), count = head & COUNT_MASK, size = job->size;
+    /* A writer may be at work, so the count is not yet known to belong to these bytes. */
+    if (s->size != size || s->kind != kind || count > size || !fits_shelf(size, count)) return 0;
+    if (!same_bytes(s->content, job->bytes, size)) return 0;
+    for (uint32_t at = 0; at < count; at += HIT_IDS) /* A spare shelf ends the cache. */
+        memcpy(job->ids + at, (const uint8_t *)s + offsetof(shelf, content) + size + at * 4, HIT_IDS * 4);
+    return end_read(&s->head, head) ? count : 0;
+}
+
+INLINE void write_shelf(shelf *s, const bpe_job *job, cache_kind kind) {
+    if (!begin_write(&s->head)) return;
+    s->size = (uint8_t)job->size;
+    s->kind = (uint8_t)kind;
+    memcpy(s->content, job->bytes, job->size);
+    memcpy(s->content + job->size, job->ids, job->count * sizeof *job->ids);
+    end_write(&s->head, job->count);
 }
 
 /* ---- Either ---- */
 
-/* `ids` has room for `size` + LINE_TOKENS, here and in `remember`. */
-INLINE size_t recall(const bpe *tokenizer, const uint8_t *bytes, size_t size, const uint8_t *end,
-                     entry_kind kind, uint32_t *ids) {
-    size_t count = 0;
-    if (size <= LINE_BYTES) {
-        line_key key = key_of(bytes, size, end, kind);
-        size_t home = home_line(tokenizer, key);
-        count = read_line(tokenizer->lines + home, key, ids);
-        if (!count) count = read_line(tokenizer->lines + (home ^ 1), key, ids);
-    }
-    if (!count && size > LINE_TOKENS && fits_shelf(size, 1)) {
-        size_t home = scale(hash_bytes(bytes, size), tokenizer->shelf_count);
-        count = read_shelf(tokenizer->shelves + home, bytes, size, kind, ids);
-        if (!count) count = read_shelf(tokenizer->shelves + (home ^ 1), bytes, size, kind, ids);
-    }
-    return count;
+/* A job with its place in the cache. Its `ids` have room for HIT_IDS more than its bytes. */
+typedef struct {
+    bpe_job job;
+    cache_key key;
+    line *home;
+    cache_kind kind;
+} query;
+
+/* Finds the place, and asks for its memory. `end` is where the readable bytes end. */
+INLINE void locate(struct cache *cache, query *q, const uint8_t *end, cache_kind kind) {
+    const uint8_t *bytes = q->job.bytes;
+    size_t size = q->job.size;
+    uint8_t padded[16] = {0};
+    if (size > KEY_BYTES) q->key = (cache_key){hash_bytes(bytes, MIN(size, SHELF_BYTES)), 0x1fULL << 56};
+    else q->key = short_key(LIKELY(end - bytes >= 16) ? bytes : memcpy(padded, bytes, size), size);
+    q->key |= (cache_key){0, (uint64_t)kind << 56};
+    q->kind = kind;
+    __builtin_prefetch(q->home = home_line(cache->lines, cache->hash_shift, q->key));
 }
 
-INLINE void remember(const bpe *tokenizer, const uint8_t *bytes, size_t size, const uint8_t *end,
-                     entry_kind kind, const uint32_t *ids, size_t count) {
-    if (size <= LINE_BYTES && count <= LINE_TOKENS) {
-        line_key key = key_of(bytes, size, end, kind);
-        line *lines = tokenizer->lines;
-        size_t at = home_line(tokenizer, key);
-        write_line(lines + (at ^ place_to_write(&lines[at].head, &lines[at ^ 1].head)), key, ids, count);
-    } else if (fits_shelf(size, count)) {
-        shelf *shelves = tokenizer->shelves;
-        size_t at = scale(hash_bytes(bytes, size), tokenizer->shelf_count);
-        at ^= place_to_write(&shelves[at].head, &shelves[at ^ 1].head);
-        write_shelf(shelves + at, bytes, size, kind, ids, count);
+INLINE bool recall(struct cache *cache, query *q) {
+    bpe_job *job = &q->job;
+    if (!read_entry(way_for(q->home, q->key), q->key, job->ids, &job->count)) job->count = 0;
+    else if (!job->count) job->count = read_shelf(cache->shelves + *job->ids, job, q->kind);
+    return job->count;
+}
+
+INLINE void remember(struct cache *cache, const query *q) {
+    const bpe_job *job = &q->job;
+    if (job->size <= KEY_BYTES && job->count <= ENTRY_TOKENS) {
+        write_entry(q->home, q->key, job->ids, job->count);
+    } else if (fits_shelf(job->size, job->count)) {
+        size_t turn = atomic_fetch_add_explicit(&cache->shelves_used, 1, memory_order_relaxed);
+        uint32_t pointer[ENTRY_TOKENS] = {(uint32_t)(turn % cache->shelf_count)};
+        write_shelf(cache->shelves + *pointer, job, q->kind);
+        write_entry(q->home, q->key, pointer, 0);
     }
 }
 

@@ -1,14 +1,20 @@
 /* Text to ids and back: scan a batch of pieces, look each up, and merge only those that are new. */
 #include <stdlib.h>
 
-#include "cache.h"
+#include "pieces.h"
 
 /* No pattern looks further past a piece than a contraction and one character, except along a run
  * that then makes up the next piece. */
-enum { LOOKAHEAD = 16 };
+enum { LOOKAHEAD = 32 };
 
-/* Ids gather on the stack, where a hit may write past its last token, and leave in bulk. */
-enum { MAX_STAGED_PIECE = 256, STAGED = 1024, STAGE_ROOM = STAGED + MAX_STAGED_PIECE + BATCH_ROOM * 16 };
+/* Ids gather on a stage, where a hit may write past its last token. A miss leaves a gap there and
+ * waits, so that many can be resolved together. */
+enum {
+    STAGED = 6144,
+    MAX_STAGED_PIECE = 256,
+    STAGE_ROOM = STAGED + MAX_STAGED_PIECE + (BATCH_ROOM + 2) * HIT_IDS,
+    AHEAD = 32 /* How many pieces before its turn a line is asked for. */
+};
 
 typedef struct {
     const bpe *tokenizer;
@@ -16,12 +22,20 @@ typedef struct {
     uint8_t *ids;
     size_t width, capacity;
     bpe_result result;
+
+    uint32_t *out, stage[STAGE_ROOM];
+    struct {
+        uint32_t *start;
+        const bpe_job *piece;
+    } gaps[2 * MAX_PENDING];
+    size_t gap_count;
+    query pending[MAX_PENDING];
+    size_t pending_count;
+    uint8_t recent[256]; /* By hash, an index into `pending` that may be stale. */
 } encoder;
 
-static size_t fail(encoder *e, bpe_status status, const uint8_t *at) {
-    e->result.status = status;
-    e->result.at = (size_t)(at - e->text);
-    return 0;
+static void fail(encoder *e, bpe_status status, const uint8_t *at) {
+    if (!e->result.status) e->result = (bpe_result){status, 0, (size_t)(at - e->text)};
 }
 
 static void emit(encoder *e, const uint32_t *ids, size_t count) {
@@ -35,125 +49,158 @@ static void emit(encoder *e, const uint32_t *ids, size_t count) {
     else for (size_t i = 0; i < count; i++) memcpy(out + 8 * i, &(uint64_t){ids[i]}, 8);
 }
 
-/* A part of a piece that no merge reaches out of. Parts recur far more often than long pieces. */
-static size_t encode_fragment(encoder *e, const uint8_t *bytes, size_t size, uint32_t *ids) {
-    const bpe *tokenizer = e->tokenizer;
-    if (size == 1) {
-        *ids = tokenizer->byte_tokens[*bytes];
-        return 1;
-    }
-    size_t count = recall(tokenizer, bytes, size, e->end, MERGED, ids);
-    if (!count && (count = tokenizer->merge(tokenizer, bytes, size, ids)))
-        remember(tokenizer, bytes, size, e->end, MERGED, ids, count);
-    return count;
+static bool resolve_pending(encoder *e) {
+    const uint8_t *trouble = NULL;
+    bpe_status status = resolve(e->tokenizer, e->pending, e->pending_count, e->end, &trouble);
+    if (status) fail(e, status, trouble ? trouble : e->pending->job.bytes);
+    e->pending_count = 0;
+    return !status;
 }
 
-static size_t encode_new_piece(encoder *e, const uint8_t *bytes, size_t size, uint32_t *ids) {
-    const bpe *tokenizer = e->tokenizer;
-    if (tokenizer->whole_pieces && (*ids = find_token(tokenizer, bytes, size)) != NO_TOKEN) return 1;
-    for (size_t at = 0; !tokenizer->has_every_byte && at < size; at++)
-        if (tokenizer->byte_tokens[bytes[at]] == NO_TOKEN) return fail(e, BPE_UNKNOWN_BYTE, bytes + at);
-    size_t count = 0;
-    for (size_t start = 0, stop = 1; start < size; start = stop++) {
-        while (stop < size && can_join(tokenizer, bytes, stop, size)) stop++;
-        size_t added = stop - start == size ? tokenizer->merge(tokenizer, bytes, size, ids)
-                                            : encode_fragment(e, bytes + start, stop - start, ids + count);
-        if (!added) return fail(e, BPE_NO_MEMORY, bytes);
-        count += added;
+INLINE size_t gap_size(size_t size) { return size + HIT_IDS; }
+
+/* Fills the gaps, and empties the stage. */
+static void flush(encoder *e) {
+    uint32_t *from = e->stage;
+    if (e->gap_count && resolve_pending(e)) {
+        for (size_t i = 0; i < e->gap_count; i++) {
+            const bpe_job *piece = e->gaps[i].piece;
+            uint32_t *gap = e->gaps[i].start;
+            if (piece->ids != gap) memcpy(gap, piece->ids, piece->count * sizeof *gap);
+            emit(e, from, (size_t)(gap - from) + piece->count);
+            from = gap + gap_size(piece->size);
+        }
     }
-    return count;
+    emit(e, from, (size_t)(e->out - from));
+    e->out = e->stage;
+    e->gap_count = 0;
 }
 
-INLINE entry_kind piece_kind(const bpe *tokenizer) { return tokenizer->whole_pieces ? WHOLE : MERGED; }
+/* Keeps the next query as pending. A new word is often soon repeated, and is then resolved once. */
+INLINE const bpe_job *keep_pending(encoder *e) {
+    const query *q = e->pending + e->pending_count;
+    uint8_t *recent = e->recent + (uintptr_t)q->home / sizeof(line) % sizeof e->recent;
+    if (*recent < e->pending_count && e->pending[*recent].home == q->home) {
+        const bpe_job *known = &e->pending[*recent].job;
+        if (known->size == q->job.size && !memcmp(known->bytes, q->job.bytes, known->size)) return known;
+    }
+    *recent = (uint8_t)e->pending_count++;
+    return &q->job;
+}
 
-/* `ids` has room for `size` + LINE_TOKENS. Returns the number of tokens, or 0 on failure. */
-static size_t encode_piece(encoder *e, const uint8_t *bytes, size_t size, uint32_t *ids) {
-    entry_kind kind = piece_kind(e->tokenizer);
-    size_t count = recall(e->tokenizer, bytes, size, e->end, kind, ids);
-    if (!count && (count = encode_new_piece(e, bytes, size, ids)))
-        remember(e->tokenizer, bytes, size, e->end, kind, ids, count);
-    return count;
+INLINE query *next_query(encoder *e, const uint8_t *bytes, size_t size, uint32_t *ids) {
+    query *q = e->pending + e->pending_count;
+    q->job = (bpe_job){bytes, ids, (uint32_t)size, 0};
+    locate(e->tokenizer->cache, q, e->end, PIECE);
+    return q;
 }
 
 static void encode_huge_piece(encoder *e, const uint8_t *bytes, size_t size) {
-    uint32_t *ids = size > BPE_MAX_PIECE ? NULL : malloc((size + LINE_TOKENS) * sizeof *ids);
-    if (ids) emit(e, ids, encode_piece(e, bytes, size, ids));
-    else fail(e, size > BPE_MAX_PIECE ? BPE_PIECE_TOO_LONG : BPE_NO_MEMORY, bytes);
+    uint32_t *ids = size > BPE_MAX_PIECE ? NULL : malloc(gap_size(size) * sizeof *ids);
+    if (ids) {
+        const query *q = next_query(e, bytes, size, ids);
+        e->pending_count++;
+        if (resolve_pending(e)) emit(e, ids, q->job.count);
+    } else {
+        fail(e, size > BPE_MAX_PIECE ? BPE_PIECE_TOO_LONG : BPE_NO_MEMORY, bytes);
+    }
     free(ids);
 }
 
-/* Everything but a hit in the home line. Returns where the stage now ends, or NULL on failure. */
-static __attribute__((noinline)) uint32_t *encode_miss(encoder *e, const uint8_t *bytes, size_t size,
-                                                       uint32_t *stage, uint32_t *out) {
-    if (size > MAX_STAGED_PIECE || out - stage > STAGED) {
-        emit(e, stage, (size_t)(out - stage));
-        out = stage;
+/* Any piece, the slow way. */
+static __attribute__((noinline)) void encode_piece(encoder *e, const uint8_t *bytes, size_t size) {
+    bool full = e->pending_count == MAX_PENDING || e->gap_count == 2 * MAX_PENDING;
+    if (full || size > MAX_STAGED_PIECE || e->out - e->stage > STAGED) flush(e);
+    if (size > MAX_STAGED_PIECE) {
+        encode_huge_piece(e, bytes, size);
+        return;
     }
-    if (size > MAX_STAGED_PIECE) encode_huge_piece(e, bytes, size);
-    else out += encode_piece(e, bytes, size, out);
-    return e->result.status ? NULL : out;
+    query *q = next_query(e, bytes, size, e->out);
+    if (recall(e->tokenizer->cache, q)) {
+        e->out += q->job.count;
+    } else {
+        e->gaps[e->gap_count].start = e->out;
+        e->gaps[e->gap_count++].piece = keep_pending(e);
+        e->out += gap_size(size);
+    }
 }
 
-/* Piece i runs from bounds[i] to bounds[i + 1]. The first loop asks for every line that the second
- * will read, so that the waits for memory overlap. */
-static void encode_batch(encoder *e, const size_t *bounds, size_t count) {
-    const bpe *tokenizer = e->tokenizer;
-    const uint8_t *text = e->text, *end = e->end;
-    entry_kind kind = piece_kind(tokenizer);
-    struct {
-        line_key key;
-        line *home;
-    } probes[BATCH_ROOM];
+/* Piece i runs from bounds[i] to bounds[i + 1], and 16 bytes are readable from its start. Nearly
+ * all the time of a warm encoding goes here. */
+static __attribute__((noinline)) void encode_batch(encoder *e, const uint8_t *text, const uint32_t *bounds, size_t count) {
+    line *lines = e->tokenizer->cache->lines, *homes[BATCH_ROOM + AHEAD];
+    int hash_shift = e->tokenizer->cache->hash_shift;
+    cache_key keys[BATCH_ROOM];
+#pragma GCC unroll 4
     for (size_t i = 0; i < count; i++) {
-        line_key key = probes[i].key = key_of(text + bounds[i], bounds[i + 1] - bounds[i], end, kind);
-        __builtin_prefetch(probes[i].home = tokenizer->lines + home_line(tokenizer, key));
+        keys[i] = short_key(text + bounds[i], bounds[i + 1] - bounds[i]);
+        homes[i] = home_line(lines, hash_shift, keys[i]);
     }
-    uint32_t stage[STAGE_ROOM], *out = stage;
+    for (size_t i = 0; i < AHEAD; i++) {
+        homes[count + i] = lines;
+        __builtin_prefetch(homes[i]);
+    }
+    uint32_t *out = e->out, found;
     for (size_t i = 0; i < count; i++) {
-        size_t found = read_line(probes[i].home, probes[i].key, out);
-        if (LIKELY(found)) out += found;
-        else if (!(out = encode_miss(e, text + bounds[i], bounds[i + 1] - bounds[i], stage, out))) return;
-    }
-    emit(e, stage, (size_t)(out - stage));
-}
-
-/* Encodes from `result.at` up to `stop`, and moves `result.at` along. */
-static void encode_plain(encoder *e, size_t stop, bool open) {
-    size_t bounds[1 + BATCH_ROOM];
-    while (!e->result.status && (bounds[0] = e->result.at) < stop) {
-        size_t count = e->tokenizer->scan(&e->tokenizer->rules, e->text, bounds[0], stop, bounds + 1);
-        if (open) { /* A piece is certain once the one after it is. */
-            while (count && bounds[count] + LOOKAHEAD > stop) count--;
-            if (count-- < 2) return;
+        __builtin_prefetch(homes[i + AHEAD]);
+        if (read_entry(way_for(homes[i], keys[i]), keys[i], out, &found) && LIKELY(found)) {
+            out += found;
+        } else {
+            e->out = out;
+            encode_piece(e, text + bounds[i], bounds[i + 1] - bounds[i]);
+            out = e->out;
         }
-        e->result.at = bounds[count];
-        encode_batch(e, bounds, count);
     }
+    e->out = out;
+}
+
+/* Returns how far it got. */
+static size_t encode_plain(encoder *e, size_t from, size_t stop, bool open) {
+    uint32_t bounds[1 + BATCH_ROOM];
+    bounds[0] = 0;
+    while (!e->result.status && from < stop) {
+        const uint8_t *text = e->text + from;
+        size_t count = e->tokenizer->scan(&e->tokenizer->rules, text, stop - from, bounds + 1);
+        if (open) { /* A piece is certain once the one after it is. */
+            while (count && from + bounds[count] + LOOKAHEAD > stop) count--;
+            if (count-- < 2) break;
+        }
+        from += bounds[count];
+        size_t quick = count;
+        while (quick && e->end - (text + bounds[quick - 1]) < 16) quick--;
+        encode_batch(e, text, bounds, quick);
+        for (size_t i = quick; i < count; i++) encode_piece(e, text + bounds[i], bounds[i + 1] - bounds[i]);
+        if (e->out - e->stage > STAGED) flush(e);
+    }
+    flush(e);
+    return from;
 }
 
 bpe_result bpe_encode(const bpe *tokenizer, const uint8_t *text, size_t size, bpe_part *parts,
                       size_t part_count, bool open, void *ids, size_t width, size_t capacity) {
-    encoder e = {tokenizer, text, text + size, ids, width, capacity, {BPE_OK, 0, 0}};
-    if (!part_count) encode_plain(&e, size, open);
+    encoder e; /* Not cleared, since it is large. */
+    e.tokenizer = tokenizer, e.text = text, e.end = text + size;
+    e.ids = ids, e.width = width, e.capacity = capacity, e.result = (bpe_result){BPE_OK, 0, 0};
+    e.out = e.stage, e.gap_count = e.pending_count = 0;
+    memset(e.recent, 0, sizeof e.recent);
+
+    size_t at = part_count ? 0 : encode_plain(&e, 0, size, open);
     for (size_t i = 0; i < part_count && !e.result.status; i++) {
-        size_t stop = e.result.at + MIN((size_t)parts[i].size, size - e.result.at);
-        if (parts[i].token < 0) {
-            encode_plain(&e, stop, open && i + 1 == part_count);
-        } else {
-            emit(&e, &(uint32_t){(uint32_t)parts[i].token}, 1);
-            e.result.at = stop;
-        }
+        size_t stop = at + MIN((size_t)parts[i].size, size - at);
+        if (parts[i].token >= 0) emit(&e, &(uint32_t){(uint32_t)parts[i].token}, 1);
+        at = parts[i].token >= 0 ? stop : encode_plain(&e, at, stop, open && i + 1 == part_count);
         parts[i].count = (int64_t)e.result.count;
     }
+    if (!e.result.status) e.result.at = at;
     return e.result;
 }
 
 size_t bpe_split(const bpe *tokenizer, const uint8_t *text, size_t size, size_t *ends) {
-    size_t total = 0, batch[BATCH_ROOM];
+    size_t total = 0;
+    uint32_t batch[BATCH_ROOM];
     for (size_t from = 0; from < size; from = ends[total - 1]) {
-        size_t count = tokenizer->scan(&tokenizer->rules, text, from, size, batch);
-        memcpy(ends + total, batch, count * sizeof *ends);
-        total += count;
+        size_t count = tokenizer->scan(&tokenizer->rules, text + from, size - from, batch);
+        for (size_t i = 0; i < count; i++) ends[total++] = from + batch[i];
     }
     return total;
 }

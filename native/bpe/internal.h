@@ -88,14 +88,18 @@ INLINE code_point read_utf8(const uint8_t *at, const uint8_t *end) {
 
 /* ---- scan.c and scan_avx2.c: where pieces end ---- */
 
-enum { BATCH = 256, BATCH_ROOM = BATCH + 64 };
+enum { BATCH = 512, BATCH_ROOM = BATCH + 64 + 8, MAX_SPAN = 8 * BPE_MAX_PIECE };
 
-/* Writes the ends of about BATCH pieces from `from`, or of all that are left. Returns how many. */
-typedef size_t scanner(const bpe_rules *rules, const uint8_t *text, size_t from, size_t size,
-                       size_t ends[BATCH_ROOM]);
+/* Writes the ends of up to about BATCH pieces, and returns how many. It stops after any that ends
+ * beyond MAX_SPAN. An end that does not fit is UINT32_MAX, which makes too long a piece anyway. */
+typedef size_t scanner(const bpe_rules *rules, const uint8_t *text, size_t size, uint32_t ends[BATCH_ROOM]);
 scanner scan_portable, scan_avx2;
 
-const uint8_t *piece_end(const bpe_rules *rules, const uint8_t *at, const uint8_t *end);
+uint32_t piece_end(const bpe_rules *rules, const uint8_t *text, uint32_t start, size_t size);
+
+INLINE bool batch_goes_on(size_t count, size_t at, size_t size) {
+    return count < BATCH && at < MIN(size, MAX_SPAN);
+}
 
 /* The size of the 's, 't, 'm, 'd, 're, 've or 'll at `at`, or 0. */
 INLINE size_t contraction(const bpe_rules *rules, const uint8_t *at, const uint8_t *end) {
@@ -108,15 +112,23 @@ INLINE size_t contraction(const bpe_rules *rules, const uint8_t *at, const uint8
     return (first == 'l' ? second == 'l' : (first == 'r' || first == 'v') && second == 'e') ? 3 : 0;
 }
 
-/* ---- merge.c: from a piece's bytes to its tokens ---- */
+/* ---- merge.c: from bytes to tokens ---- */
 
-/* `ids` has room for `size` tokens. Returns their number, or 0 for want of memory. */
-typedef size_t merger(const bpe *tokenizer, const uint8_t *bytes, size_t size, uint32_t *ids);
+/* Some bytes whose tokens are wanted. */
+typedef struct {
+    const uint8_t *bytes;
+    uint32_t *ids; /* With room for a token for each byte. */
+    uint32_t size;
+    uint32_t count; /* Of tokens: 0 until they are known. */
+} bpe_job;
+
+/* Does all the jobs, or returns false for want of memory. */
+typedef bool merger(const bpe *tokenizer, bpe_job *const *jobs, size_t count);
 merger merge_portable, merge_avx2;
 
 /* ---- tables.c: the vocabulary, arranged for look-up ---- */
 
-enum { BUCKET = 4, JOINT_BITS = 1 << 20 };
+enum { MAX_PENDING = 64, BUCKET = 4, JOINT_BITS = 1 << 20 };
 
 typedef struct {
     uint64_t entries[BUCKET]; /* left, right and rank; all ones if free */
@@ -129,9 +141,7 @@ struct bpe {
     scanner *scan;
     merger *merge;
 
-    struct line *lines; /* The cache: see cache.h. */
-    struct shelf *shelves;
-    size_t line_count, shelf_count;
+    struct cache *cache;
 
     pair_bucket *pairs;
     size_t pair_buckets;
@@ -146,7 +156,8 @@ struct bpe {
     uint8_t narrow_joints[256 * 256 / 8], wide_joints[JOINT_BITS / 8];
 };
 
-uint32_t find_token(const bpe *tokenizer, const uint8_t *bytes, size_t size);
+/* Finishes those of up to MAX_PENDING jobs that spell a token. */
+void find_tokens(const bpe *tokenizer, bpe_job *const *jobs, size_t count);
 
 INLINE uint64_t pair_key(uint32_t left, uint32_t right) {
     return ((uint64_t)left << ID_BITS | right) << RANK_BITS;
@@ -157,13 +168,19 @@ INLINE size_t pair_home(const bpe *tokenizer, uint64_t key) {
 }
 
 /* Whether a pair merges is a coin toss to the processor, so a bucket is searched with no branch. */
-INLINE uint32_t pair_rank(const bpe *tokenizer, uint32_t left, uint32_t right) {
-    uint64_t key = pair_key(left, right), best = NO_RANK;
-    for (size_t at = pair_home(tokenizer, key);; at = at + 1 < tokenizer->pair_buckets ? at + 1 : 0) {
+INLINE uint32_t rank_from(const bpe *tokenizer, uint64_t key, size_t home) {
+    uint64_t best = NO_RANK;
+    for (size_t at = home;; at = at + 1 < tokenizer->pair_buckets ? at + 1 : 0) {
         const uint64_t *entries = tokenizer->pairs[at].entries;
         for (int i = 0; i < BUCKET; i++) best = MIN(best, entries[i] ^ key);
-        if (LIKELY(entries[BUCKET - 1] == UINT64_MAX) || best != NO_RANK) return (uint32_t)best;
+        bool full = entries[BUCKET - 1] != UINT64_MAX;
+        if (LIKELY(best + full <= NO_RANK)) return (uint32_t)best; /* Found, or not further on. */
     }
+}
+
+INLINE uint32_t pair_rank(const bpe *tokenizer, uint32_t left, uint32_t right) {
+    uint64_t key = pair_key(left, right);
+    return rank_from(tokenizer, key, pair_home(tokenizer, key));
 }
 
 INLINE size_t narrow_joint(const uint8_t *at) { return (size_t)at[-1] << 8 | at[0]; }
@@ -179,8 +196,8 @@ INLINE bool has_bit(const uint8_t *bits, size_t index) { return bits[index / 8] 
  * can be merged and cached apart. A merge whose sides both have three bytes is known by a hash of
  * those six, which tells one pair of CJK characters from another; any other by the two that meet. */
 INLINE bool can_join(const bpe *tokenizer, const uint8_t *bytes, size_t at, size_t size) {
-    if (has_bit(tokenizer->narrow_joints, narrow_joint(bytes + at))) return true;
-    return at >= 3 && at + 3 <= size && has_bit(tokenizer->wide_joints, wide_joint(bytes + at));
+    bool narrow = has_bit(tokenizer->narrow_joints, narrow_joint(bytes + at));
+    return narrow | (at >= 3 && at + 3 <= size && has_bit(tokenizer->wide_joints, wide_joint(bytes + at)));
 }
 
 #endif

@@ -86,14 +86,14 @@ static position llama3_piece(const bpe_rules *rules, position at, position end) 
     return tail;
 }
 
-position piece_end(const bpe_rules *rules, position at, position end) {
-    return rules->family == BPE_GPT2 ? gpt2_piece(rules, at, end) : llama3_piece(rules, at, end);
+uint32_t piece_end(const bpe_rules *rules, const uint8_t *text, uint32_t start, size_t size) {
+    position at = text + start, end = text + size;
+    at = rules->family == BPE_GPT2 ? gpt2_piece(rules, at, end) : llama3_piece(rules, at, end);
+    return (uint32_t)MIN((size_t)(at - text), UINT32_MAX);
 }
 
-size_t scan_portable(const bpe_rules *rules, const uint8_t *text, size_t from, size_t size,
-                     size_t ends[BATCH_ROOM]) {
+size_t scan_portable(const bpe_rules *rules, const uint8_t *text, size_t size, uint32_t ends[BATCH_ROOM]) {
     size_t count = 0;
-    while (from < size && count < BATCH)
-        ends[count++] = from = (size_t)(piece_end(rules, text + from, text + size) - text);
+    for (uint32_t at = 0; batch_goes_on(count, at, size);) ends[count++] = at = piece_end(rules, text, at, size);
     return count;
 }

@@ -122,32 +122,49 @@ AVX2 INLINE mask window_starts(const bpe_rules *rules, const uint8_t *bytes, bpe
     return starts & ascii >> 2 & before_last_run;
 }
 
-AVX2 INLINE size_t scan(const bpe_rules *rules, const uint8_t *text, size_t from, size_t size,
-                        size_t *ends, bpe_family family) {
+/* For each value of a byte, where its bits are set. */
+static uint8_t places[256][8];
+
+__attribute__((constructor)) static void fill_places(void) {
+    for (int byte = 0; byte < 256; byte++)
+        for (int bit = 0, count = 0; bit < 8; bit++)
+            if (byte >> bit & 1) places[byte][count++] = (uint8_t)bit;
+}
+
+/* Writes where the bits are set, and up to 8 values more: a loop over them would be mispredicted. */
+AVX2 INLINE size_t list_bits(mask bits, uint32_t base, uint32_t *out) {
+    __m256i start = _mm256_set1_epi32((int)base);
     size_t count = 0;
-    while (from < size && count < BATCH) {
-        bool worth_it = size - from >= WINDOW && !(load32(text + from) & 0x80808080);
-        mask starts = worth_it ? window_starts(rules, text + from, family) : 0;
-        if (!starts) {
-            ends[count++] = from = (size_t)(piece_end(rules, text + from, text + size) - text);
-            continue;
-        }
-        size_t *out = ends + count, base = from;
-        count += (size_t)__builtin_popcountll(starts);
-        from += (size_t)(63 - __builtin_clzll(starts));
-        do { /* Writing too many is cheaper than a branch that depends on their number. */
-            for (int i = 0; i < 16; i++, starts &= starts - 1) *out++ = base + _tzcnt_u64(starts);
-        } while (starts);
+    for (int i = 0; i < WINDOW / 8; i++, bits >>= 8) {
+        __m256i found = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)places[bits & 0xff]));
+        _mm256_storeu_si256((void *)(out + count), _mm256_add_epi32(found, start));
+        start = _mm256_add_epi32(start, _mm256_set1_epi32(8));
+        count += (size_t)__builtin_popcountll(bits & 0xff);
     }
     return count;
 }
 
-AVX2 size_t scan_avx2(const bpe_rules *rules, const uint8_t *text, size_t from, size_t size,
-                      size_t ends[BATCH_ROOM]) {
+AVX2 INLINE size_t scan(const bpe_rules *rules, const uint8_t *text, size_t size, uint32_t *ends,
+                        bpe_family family) {
+    size_t count = 0;
+    for (uint32_t at = 0; batch_goes_on(count, at, size);) {
+        bool worth_it = size - at >= WINDOW && !(load32(text + at) & 0x80808080);
+        mask starts = worth_it ? window_starts(rules, text + at, family) : 0;
+        if (starts) {
+            count += list_bits(starts, at, ends + count);
+            at += (uint32_t)(63 - __builtin_clzll(starts));
+        } else {
+            ends[count++] = at = piece_end(rules, text, at, size);
+        }
+    }
+    return count;
+}
+
+AVX2 size_t scan_avx2(const bpe_rules *rules, const uint8_t *text, size_t size, uint32_t ends[BATCH_ROOM]) {
     switch (rules->family) { /* A constant, so that each gets a loop of its own. */
-    case BPE_GPT2: return scan(rules, text, from, size, ends, BPE_GPT2);
-    case BPE_LLAMA3: return scan(rules, text, from, size, ends, BPE_LLAMA3);
-    default: return scan(rules, text, from, size, ends, BPE_O200K);
+    case BPE_GPT2: return scan(rules, text, size, ends, BPE_GPT2);
+    case BPE_LLAMA3: return scan(rules, text, size, ends, BPE_LLAMA3);
+    default: return scan(rules, text, size, ends, BPE_O200K);
     }
 }
 #endif

@@ -41,8 +41,8 @@ size_t bpe_find(const bpe_strings *sorted, const uint8_t *text, size_t size, siz
             from++;
             continue;
         }
-        found[2 * count] = from;
-        found[2 * count++ + 1] = index;
+        if (found) found[2 * count] = from, found[2 * count + 1] = index;
+        count++;
         from += string_size(sorted, index);
     }
     return count;

@@ -18,14 +18,21 @@ static void *map(size_t size) {
     return memory;
 }
 
-static size_t cache_size(const bpe *t) { return t->line_count * sizeof(line) + t->shelf_count * sizeof(shelf); }
+static size_t cache_size(const struct cache *cache) {
+    return cache->line_count * sizeof(line) + (cache->shelf_count + 1) * sizeof(shelf);
+}
 
-/* Both counts are even, because every entry has a neighbour. */
 static bool make_cache(bpe *t, size_t cap) {
-    t->shelf_count = cap / 2 / sizeof(shelf) & ~(size_t)1;
-    t->line_count = (cap - t->shelf_count * sizeof(shelf)) / sizeof(line) & ~(size_t)1;
-    if (!(t->lines = map(cache_size(t)))) return false;
-    t->shelves = (shelf *)(t->lines + t->line_count);
+    struct cache *cache = t->cache = calloc(1, sizeof *cache);
+    if (!cache) return false;
+    cache->hash_shift = __builtin_clzll(cap / 2 / sizeof(line)) + 1;
+    cache->line_count = (size_t)1 << (64 - cache->hash_shift);
+    cache->shelf_count = (cap - cache->line_count * sizeof(line)) / sizeof(shelf) - 1;
+    if (!(cache->lines = map(cache_size(cache)))) return false;
+    cache->shelves = (shelf *)(cache->lines + cache->line_count);
+    /* The first page of text would touch every page of lines. Reading one before writing it would
+     * fault twice, and threads would wait for each other to do so. */
+    memset(cache->lines, 0, MIN(cache->line_count * sizeof(line), 8 * HUGE_PAGE));
     return true;
 }
 
@@ -44,9 +51,23 @@ INLINE uint32_t *spelling_slot(const bpe *t, const uint8_t *bytes, size_t size, 
     }
 }
 
-uint32_t find_token(const bpe *t, const uint8_t *bytes, size_t size) {
+static uint32_t find_token(const bpe *t, const uint8_t *bytes, size_t size) {
     uint32_t tag;
     return *spelling_slot(t, bytes, size, &tag) & NO_TOKEN;
+}
+
+/* A slot, an offset and the bytes are three waits for memory, which the jobs share. */
+void find_tokens(const bpe *t, bpe_job *const *jobs, size_t count) {
+    const uint32_t *ahead[MAX_PENDING];
+    for (size_t i = 0; i < count; i++) {
+        uint64_t hash = hash_bytes(jobs[i]->bytes, jobs[i]->size);
+        __builtin_prefetch(ahead[i] = t->spellings + scale(hash, t->spelling_slots));
+    }
+    for (size_t i = 0; i < count; i++)
+        __builtin_prefetch(ahead[i] = t->tokens.offsets + MIN(*ahead[i] & NO_TOKEN, t->tokens.count));
+    for (size_t i = 0; i < count; i++) __builtin_prefetch(t->tokens.bytes + *ahead[i]);
+    for (size_t i = 0; i < count; i++)
+        jobs[i]->count = (*jobs[i]->ids = find_token(t, jobs[i]->bytes, jobs[i]->size)) != NO_TOKEN;
 }
 
 static bool index_tokens(bpe *t, const uint8_t *ordinary) {
@@ -141,7 +162,8 @@ bpe *bpe_new(const bpe_spec *spec) {
 }
 
 void bpe_free(bpe *t) {
-    if (t->lines) munmap(t->lines, cache_size(t));
+    if (t->cache && t->cache->lines) munmap(t->cache->lines, cache_size(t->cache));
+    free(t->cache);
     if (t->pairs) munmap(t->pairs, t->pair_buckets * sizeof *t->pairs);
     free(t->results);
     free(t->spellings);

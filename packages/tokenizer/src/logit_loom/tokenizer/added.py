@@ -9,7 +9,6 @@ from .kernel import PLAIN, Part, strings
 from .vocabulary import offsets_of
 
 _FINDS_PER_CALL = 256
-_new_uncleared = ffi.new_allocator(should_clear_after_alloc=False)
 
 
 class AddedTokens:
@@ -21,6 +20,9 @@ class AddedTokens:
         self._longest = int(sizes.max())
         self._fields = strings(b"".join(sorted(tokens)), offsets_of(sizes).astype(np.uint32))
         self._sorted = ffi.new("bpe_strings *", self._fields)
+
+    def changes(self, data: bytes) -> bool:
+        return bool(lib.bpe_find(self._sorted, data, len(data), 0, ffi.NULL, 1))
 
     def cut(self, data: bytes, open: bool) -> tuple[list[Part], bytes]:
         # From the horizon on, a spelling could run past the end of an open text.
@@ -37,7 +39,7 @@ class AddedTokens:
         return parts, data[stop:]
 
     def _find(self, data: bytes) -> Iterator[tuple[int, Part]]:
-        found = _new_uncleared("size_t[]", 2 * _FINDS_PER_CALL)
+        found = ffi.new("size_t[]", 2 * _FINDS_PER_CALL)
         resume, count = 0, _FINDS_PER_CALL
         while count == _FINDS_PER_CALL:
             count = lib.bpe_find(self._sorted, data, len(data), resume, found, _FINDS_PER_CALL)

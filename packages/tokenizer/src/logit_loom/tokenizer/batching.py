@@ -86,12 +86,10 @@ class Batch:
             blocks = blocks_of([texts.pop()], self._cancel)
             last = np.concatenate(list(Stream(self._kernel, self._pipeline).encode(blocks)))
             return [*(self._encode(group[:-1]) if texts else []), last]
-        # If the stages find nothing to do in all the texts together, they find nothing in any.
-        together = b"".join(texts) if self._pipeline.stages else b""
-        if self._pipeline.parts(together) == [(together, PLAIN)]:
-            each = [[(text, PLAIN)] for text in texts]
-        else:
+        if self._pipeline.stages and self._pipeline.changes(b"".join(texts)):
             each = [self._pipeline.parts(text) for text in texts]
+        else:
+            each = [[(text, PLAIN)] for text in texts]
         parts = list(itertools.chain.from_iterable(each))
         out = room_for(size_of(parts))
         count, _, ends = self._kernel.encode(parts, out)

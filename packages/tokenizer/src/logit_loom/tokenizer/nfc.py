@@ -30,6 +30,11 @@ class Edit(NamedTuple):
 class Nfc:
     """The stage that normalises."""
 
+    def changes(self, data: bytes) -> bool:
+        if data.isascii() or not lib.bpe_find_flagged(_unstable(), data, len(data)).any:
+            return False
+        return not unicodedata.is_normalized("NFC", data.decode(errors="surrogateescape"))
+
     def cut(self, data: bytes, open: bool) -> tuple[list[Part], bytes]:
         rest = b""
         if open:  # What follows could combine with the last stable character.
@@ -42,13 +47,9 @@ class Nfc:
         return [(b"".join([*pieces, data[done:]]) if pieces else data, PLAIN)], rest
 
     def edits(self, data: bytes) -> list[Edit]:
-        if data.isascii() or not lib.bpe_find_flagged(_unstable(), data, len(data)).any:
-            return []
-        text = data.decode(errors="surrogateescape")
-        if unicodedata.is_normalized("NFC", text):
-            return []
+        text = data.decode(errors="surrogateescape") if self.changes(data) else ""
         edits, done, end = [], 0, 0
-        for match in _cluster().finditer(text):
+        for match in _cluster().finditer(text) if text else ():
             if (normal := _normalise(match[0])) != match[0]:
                 start = end + len(_encode(text[done : match.start()]))
                 done, end = match.end(), start + len(_encode(match[0]))

@@ -13,6 +13,9 @@ from .vocabulary import Added, Vocabulary
 
 
 class Stage(Protocol):
+    def changes(self, data: bytes) -> bool:
+        """False only if ``cut`` would leave this text, and every part of it, as it is."""
+
     def cut(self, data: bytes, open: bool) -> tuple[list[Part], bytes]:
         """The parts of a plain text, of which the first and last are plain.
 
@@ -39,6 +42,12 @@ class Pipeline:
         if self._nfc:
             self.stages += self._nfc, *_finders(vocabulary, [e for e in added if e.turn > 0])
 
+    def changes(self, data: bytes) -> bool:
+        for stage in self.stages:  # noqa: SIM110 - a generator costs more than the test
+            if stage.changes(data):
+                return True
+        return False
+
     def parts(self, data: bytes) -> list[Part]:
         return _through(self.stages, data)
 
@@ -58,7 +67,8 @@ def apply(stage: Stage, parts: list[Part], open: bool) -> tuple[list[Part], byte
     """``stage.cut`` for every plain part. Only the last can be open."""
     done: list[Part] = []
     for part in parts[:-1]:
-        done += stage.cut(part[0], False)[0] if part[1] == PLAIN and part[0] else [part]
+        changes = part[1] == PLAIN and stage.changes(part[0])
+        done += stage.cut(part[0], False)[0] if changes else [part]
     last, rest = stage.cut(parts[-1][0], open)
     return done + last, rest
 

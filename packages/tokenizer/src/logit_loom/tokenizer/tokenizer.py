@@ -26,7 +26,7 @@ from .vocabulary import MAX_TOKENS, Vocabulary, offsets_of
 Special: TypeAlias = bool | Collection[str]
 """Which special tokens a text may spell: none, all, or those named."""
 
-CACHE_BYTES = 2**24
+CACHE_BYTES = 2**23
 MAX_CACHE_BYTES = 2**34
 MAX_THREADS = 1024
 _PROBES = 2000
@@ -88,7 +88,7 @@ class Tokenizer:
 
     def encode(self, text: str | bytes, *, special: Special = False) -> Ids:
         data, pipeline = checks.utf8("the text", text), self._pipeline(special)
-        if not pipeline.stages:
+        if not pipeline.changes(data):
             out = room_for(len(data))
             return trimmed(out, self._kernel.encode_plain(data, out))
         parts = pipeline.parts(data)

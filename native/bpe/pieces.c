@@ -1,0 +1,83 @@
+/* The tokens of pieces that the cache does not have.
+ *
+ * A new piece is cut into fragments wherever no merge can cross. Fragments recur far more often
+ * than long pieces do, so they are cached too, and only new ones are merged. The time here goes in
+ * waiting for memory, so each step asks for what the next needs, for many pieces at once. */
+#include "pieces.h"
+
+typedef struct {
+    const bpe *tokenizer;
+    const uint8_t *end;
+    size_t count;
+    query queries[MAX_FRAGMENTS];
+    bpe_job *owners[MAX_FRAGMENTS]; /* The piece of each, which has those before it as its tokens. */
+} fragments;
+
+/* Appends the fragments' tokens to their pieces. */
+static bool finish_fragments(fragments *f) {
+    bpe_job *unknown[MAX_FRAGMENTS], *owner = NULL;
+    size_t count = 0;
+    uint32_t *out = NULL;
+    for (size_t i = 0; i < f->count; i++) {
+        bpe_job *fragment = &f->queries[i].job;
+        if (f->owners[i] != owner) owner = f->owners[i], out = owner->ids + owner->count;
+        fragment->ids = out;
+        if (fragment->size == 1) *out = f->tokenizer->byte_tokens[*fragment->bytes], fragment->count = 1;
+        else if (fragment->size == owner->size || !recall(f->tokenizer->cache, f->queries + i)) unknown[count++] = fragment;
+        out += fragment->count ? fragment->count : fragment->size;
+    }
+    if (!f->tokenizer->merge(f->tokenizer, unknown, count)) return false;
+    for (size_t i = 0, next = 0; i < f->count; i++) {
+        bpe_job *fragment = &f->queries[i].job;
+        owner = f->owners[i];
+        if (next < count && unknown[next] == fragment) {
+            if (fragment->size < owner->size) remember(f->tokenizer->cache, f->queries + i);
+            next++;
+        }
+        out = owner->ids + owner->count;
+        for (uint32_t at = 0; out != fragment->ids && at < fragment->count; at++) out[at] = fragment->ids[at];
+        owner->count += fragment->count;
+    }
+    f->count = 0;
+    return true;
+}
+
+static bool add_fragments(fragments *f, bpe_job *piece) {
+    const uint8_t *bytes = piece->bytes;
+    cache_kind kind = f->tokenizer->whole_pieces ? FRAGMENT : PIECE;
+    for (uint32_t start = 0, stop = 1, size = piece->size; start < size; start = stop++) {
+        /* Cuts inside a character are possible too, but not worth looking for. */
+        while (stop < size && ((bytes[stop] & 0xc0) == 0x80 || can_join(f->tokenizer, bytes, stop, size))) stop++;
+        if (f->count == MAX_FRAGMENTS && !finish_fragments(f)) return false;
+        query *fragment = f->queries + f->count;
+        f->owners[f->count++] = piece;
+        fragment->job = (bpe_job){bytes + start, NULL, stop - start, 0};
+        if (stop - start > 1 && stop - start < size) locate(f->tokenizer->cache, fragment, f->end, kind);
+    }
+    return true;
+}
+
+static const uint8_t *unknown_byte(const bpe *tokenizer, const bpe_job *piece) {
+    for (size_t at = 0; !tokenizer->has_every_byte && at < piece->size; at++)
+        if (tokenizer->byte_tokens[piece->bytes[at]] == NO_TOKEN) return piece->bytes + at;
+    return NULL;
+}
+
+bpe_status resolve(const bpe *tokenizer, query *pieces, size_t count, const uint8_t *end,
+                   const uint8_t **trouble) {
+    if (tokenizer->whole_pieces) {
+        bpe_job *jobs[MAX_PENDING] = {NULL};
+        for (size_t i = 0; i < count; i++) jobs[i] = &pieces[i].job;
+        find_tokens(tokenizer, jobs, count);
+    }
+    fragments f;
+    f.tokenizer = tokenizer, f.end = end, f.count = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (pieces[i].job.count) continue;
+        if ((*trouble = unknown_byte(tokenizer, &pieces[i].job))) return BPE_UNKNOWN_BYTE;
+        if (!add_fragments(&f, &pieces[i].job)) return BPE_NO_MEMORY;
+    }
+    if (!finish_fragments(&f)) return BPE_NO_MEMORY;
+    for (size_t i = 0; i < count; i++) remember(tokenizer->cache, pieces + i);
+    return BPE_OK;
+}
