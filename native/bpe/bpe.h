@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 enum {
-    BPE_MAX_TOKENS = 2097151,  /* Two ids and a rank share 64 bits. */
+    BPE_MAX_TOKENS = 2097151, /* Two ids and a rank share 64 bits. */
     BPE_MAX_MERGES = 4194303,
     BPE_MAX_PIECE = 134217728, /* In bytes. Merging takes about nine times as much memory. */
     BPE_MIN_CACHE = 4096
@@ -50,10 +50,10 @@ typedef struct {
     const uint8_t *ordinary; /* For each token, whether plain text can yield it. */
     const uint32_t *merges;  /* (left, right, result) by rank. Of two for a pair, the first wins. */
     uint32_t merge_count;
-    bool ranked;             /* No list: two tokens merge if they spell a third, whose id is the rank. */
-    bool whole_pieces;       /* A piece that spells a token is that token, whatever the merges say. */
+    bool ranked;       /* No list: two tokens merge if they spell a third, whose id is the rank. */
+    bool whole_pieces; /* A piece that spells a token is that token, whatever the merges say. */
     size_t cache_bytes;
-    bool portable;           /* Leave the processor's vector extensions unused. */
+    bool portable; /* Leave the processor's vector extensions unused. */
 } bpe_spec;
 
 typedef enum {

@@ -48,7 +48,7 @@ struct cache {
     shelf *shelves;
     size_t line_count, shelf_count; /* The first is a power of two, */
     int hash_shift;                 /* and this leaves as many hashes. */
-    uint8_t apart[64]; /* Threads read the above all the time, and write the next. */
+    uint8_t apart[64];              /* Threads read the above all the time, and write the next. */
     _Atomic size_t shelves_used;
 };
 
@@ -79,13 +79,33 @@ INLINE void end_write(_Atomic uint32_t *head, uint32_t count) {
 /* 16 bytes must be readable. More than KEY_BYTES get a key that no entry has. */
 INLINE cache_key short_key(const uint8_t *bytes, size_t size) {
 #define ONES(n) ((1ULL << 8 * (n)) - 1)
-#define UP_TO_7(n) {{ONES(n), 0}, {0, (n##ULL) << 56}}
-#define FROM_8(n) {{UINT64_MAX, ONES(n % 8)}, {0, (n##ULL) << 56}}
+#define UP_TO_7(n)                                                                                 \
+    {                                                                                              \
+        {ONES(n), 0}, {0, (n##ULL) << 56}                                                          \
+    }
+#define FROM_8(n)                                                                                  \
+    {                                                                                              \
+        {UINT64_MAX, ONES(n % 8)}, {0, (n##ULL) << 56}                                             \
+    }
     static const struct {
         cache_key keep, size;
-    } by_size[] = {UP_TO_7(0), UP_TO_7(1), UP_TO_7(2), UP_TO_7(3), UP_TO_7(4), UP_TO_7(5),
-                   UP_TO_7(6), UP_TO_7(7), FROM_8(8),  FROM_8(9),  FROM_8(10), FROM_8(11),
-                   FROM_8(12), FROM_8(13), FROM_8(14), FROM_8(15), {{0, 0}, {0, 16ULL << 56}}};
+    } by_size[] = {UP_TO_7(0),
+                   UP_TO_7(1),
+                   UP_TO_7(2),
+                   UP_TO_7(3),
+                   UP_TO_7(4),
+                   UP_TO_7(5),
+                   UP_TO_7(6),
+                   UP_TO_7(7),
+                   FROM_8(8),
+                   FROM_8(9),
+                   FROM_8(10),
+                   FROM_8(11),
+                   FROM_8(12),
+                   FROM_8(13),
+                   FROM_8(14),
+                   FROM_8(15),
+                   {{0, 0}, {0, 16ULL << 56}}};
     cache_key key;
     memcpy(&key, bytes, sizeof key);
     size = MIN(size, KEY_BYTES + 1);
@@ -114,7 +134,8 @@ INLINE bool read_entry(entry *e, cache_key key, uint32_t *ids, uint32_t *count) 
 INLINE void write_entry(line *home, cache_key key, const uint32_t *ids, uint32_t count) {
     entry *e = way_for(home, key);
     if (e->key[0] != key[0])
-        e = home->ways + (begin_read(&home->ways[0].head) / WRITING > begin_read(&home->ways[1].head) / WRITING);
+        e = home->ways +
+            (begin_read(&home->ways[0].head) / WRITING > begin_read(&home->ways[1].head) / WRITING);
     if (!begin_write(&e->head)) return;
     e->key = key;
     memcpy(e->tokens, ids, sizeof e->tokens);
@@ -141,7 +162,8 @@ INLINE uint32_t read_shelf(shelf *s, const bpe_job *job, cache_kind kind) {
     if (s->size != size || s->kind != kind || count > size || !fits_shelf(size, count)) return 0;
     if (!same_bytes(s->content, job->bytes, size)) return 0;
     for (uint32_t at = 0; at < count; at += HIT_IDS) /* A spare shelf ends the cache. */
-        memcpy(job->ids + at, (const uint8_t *)s + offsetof(shelf, content) + size + at * 4, HIT_IDS * 4);
+        memcpy(job->ids + at, (const uint8_t *)s + offsetof(shelf, content) + size + at * 4,
+               HIT_IDS * 4);
     return end_read(&s->head, head) ? count : 0;
 }
 
@@ -169,7 +191,8 @@ INLINE void locate(struct cache *cache, query *q, const uint8_t *end, cache_kind
     const uint8_t *bytes = q->job.bytes;
     size_t size = q->job.size;
     uint8_t padded[16] = {0};
-    if (size > KEY_BYTES) q->key = (cache_key){hash_bytes(bytes, MIN(size, SHELF_BYTES)), 0x1fULL << 56};
+    if (size > KEY_BYTES)
+        q->key = (cache_key){hash_bytes(bytes, MIN(size, SHELF_BYTES)), 0x1fULL << 56};
     else q->key = short_key(LIKELY(end - bytes >= 16) ? bytes : memcpy(padded, bytes, size), size);
     q->key |= (cache_key){0, (uint64_t)kind << 56};
     q->kind = kind;

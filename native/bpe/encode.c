@@ -45,8 +45,10 @@ static void emit(encoder *e, const uint32_t *ids, size_t count) {
     count = MIN(count, e->capacity - done);
     uint8_t *out = e->ids + done * width;
     if (width == 4) memcpy(out, ids, count * 4);
-    else if (width == 2) for (size_t i = 0; i < count; i++) memcpy(out + 2 * i, &(uint16_t){(uint16_t)ids[i]}, 2);
-    else for (size_t i = 0; i < count; i++) memcpy(out + 8 * i, &(uint64_t){ids[i]}, 8);
+    else if (width == 2)
+        for (size_t i = 0; i < count; i++) memcpy(out + 2 * i, &(uint16_t){(uint16_t)ids[i]}, 2);
+    else
+        for (size_t i = 0; i < count; i++) memcpy(out + 8 * i, &(uint64_t){ids[i]}, 8);
 }
 
 static bool resolve_pending(encoder *e) {
@@ -82,7 +84,8 @@ INLINE const bpe_job *keep_pending(encoder *e) {
     uint8_t *recent = e->recent + (uintptr_t)q->home / sizeof(line) % sizeof e->recent;
     if (*recent < e->pending_count && e->pending[*recent].home == q->home) {
         const bpe_job *known = &e->pending[*recent].job;
-        if (known->size == q->job.size && !memcmp(known->bytes, q->job.bytes, known->size)) return known;
+        if (known->size == q->job.size && !memcmp(known->bytes, q->job.bytes, known->size))
+            return known;
     }
     *recent = (uint8_t)e->pending_count++;
     return &q->job;
@@ -127,7 +130,8 @@ static __attribute__((noinline)) void encode_piece(encoder *e, const uint8_t *by
 
 /* Piece i runs from bounds[i] to bounds[i + 1], and 16 bytes are readable from its start. Nearly
  * all the time of a warm encoding goes here. */
-static __attribute__((noinline)) void encode_batch(encoder *e, const uint8_t *text, const uint32_t *bounds, size_t count) {
+static __attribute__((noinline)) void encode_batch(encoder *e, const uint8_t *text,
+                                                   const uint32_t *bounds, size_t count) {
     line *lines = e->tokenizer->cache->lines, *homes[BATCH_ROOM + AHEAD];
     int hash_shift = e->tokenizer->cache->hash_shift;
     cache_key keys[BATCH_ROOM];
@@ -169,7 +173,8 @@ static size_t encode_plain(encoder *e, size_t from, size_t stop, bool open) {
         size_t quick = count;
         while (quick && e->end - (text + bounds[quick - 1]) < 16) quick--;
         encode_batch(e, text, bounds, quick);
-        for (size_t i = quick; i < count; i++) encode_piece(e, text + bounds[i], bounds[i + 1] - bounds[i]);
+        for (size_t i = quick; i < count; i++)
+            encode_piece(e, text + bounds[i], bounds[i + 1] - bounds[i]);
         if (e->out - e->stage > STAGED) flush(e);
     }
     flush(e);
@@ -215,8 +220,7 @@ bpe_result bpe_decode(const bpe *tokenizer, const int64_t *ids, size_t count, ui
         if (!size) return (bpe_result){BPE_UNKNOWN_TOKEN, total, at};
         if (size <= 16 && total + 16 <= capacity && tokens.offsets[id] + 16 <= stored)
             memcpy(bytes + total, string_bytes(&tokens, id), 16); /* A fixed size needs no call. */
-        else if (total + size <= capacity)
-            memcpy(bytes + total, string_bytes(&tokens, id), size);
+        else if (total + size <= capacity) memcpy(bytes + total, string_bytes(&tokens, id), size);
         total += size;
     }
     return (bpe_result){BPE_OK, total, count};

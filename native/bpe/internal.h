@@ -43,7 +43,8 @@ INLINE uint64_t mix(uint64_t a, uint64_t b) {
 /* Of at least one byte. It reads none beyond them. */
 INLINE uint64_t hash_bytes(const uint8_t *bytes, size_t size) {
     if (size < 4)
-        return mix((uint64_t)bytes[0] << 16 | (uint64_t)bytes[size / 2] << 8 | bytes[size - 1], size);
+        return mix((uint64_t)bytes[0] << 16 | (uint64_t)bytes[size / 2] << 8 | bytes[size - 1],
+                   size);
     if (size < 8) return mix((uint64_t)load32(bytes) << 32 | load32(bytes + size - 4), size);
     uint64_t hash = size;
     for (size_t at = 0; at + 8 < size; at += 8) hash = mix(load64(bytes + at), hash);
@@ -92,7 +93,8 @@ enum { BATCH = 512, BATCH_ROOM = BATCH + 64 + 8, MAX_SPAN = 8 * BPE_MAX_PIECE };
 
 /* Writes the ends of up to about BATCH pieces, and returns how many. It stops after any that ends
  * beyond MAX_SPAN. An end that does not fit is UINT32_MAX, which makes too long a piece anyway. */
-typedef size_t scanner(const bpe_rules *rules, const uint8_t *text, size_t size, uint32_t ends[BATCH_ROOM]);
+typedef size_t scanner(const bpe_rules *rules, const uint8_t *text, size_t size,
+                       uint32_t ends[BATCH_ROOM]);
 scanner scan_portable, scan_avx2;
 
 uint32_t piece_end(const bpe_rules *rules, const uint8_t *text, uint32_t start, size_t size);
@@ -194,10 +196,12 @@ INLINE bool has_bit(const uint8_t *bits, size_t index) { return bits[index / 8] 
 
 /* False only if no merge can ever join the byte before `at` to the one at it, so that the two sides
  * can be merged and cached apart. A merge whose sides both have three bytes is known by a hash of
- * those six, which tells one pair of CJK characters from another; any other by the two that meet. */
+ * those six, which tells one pair of CJK characters from another; any other by the two that meet.
+ */
 INLINE bool can_join(const bpe *tokenizer, const uint8_t *bytes, size_t at, size_t size) {
     bool narrow = has_bit(tokenizer->narrow_joints, narrow_joint(bytes + at));
-    return narrow | (at >= 3 && at + 3 <= size && has_bit(tokenizer->wide_joints, wide_joint(bytes + at)));
+    return narrow |
+           (at >= 3 && at + 3 <= size && has_bit(tokenizer->wide_joints, wide_joint(bytes + at)));
 }
 
 #endif

@@ -52,7 +52,8 @@ INLINE void lane_start(const bpe *tokenizer, lane *l, bpe_job *job) {
 
 INLINE bool lane_choose(const bpe *tokenizer, lane *l) {
     uint32_t best = least(l->keys);
-    for (uint32_t slot = FAN; slot < l->job->size; slot += FAN) best = MIN(best, least(l->keys + slot));
+    for (uint32_t slot = FAN; slot < l->job->size; slot += FAN)
+        best = MIN(best, least(l->keys + slot));
     l->best = best;
     if (best >= NO_KEY) return false;
     __builtin_prefetch(tokenizer->results + best / SLOTS);
@@ -68,7 +69,8 @@ INLINE void lane_join(const bpe *tokenizer, lane *l) {
     uint32_t slots[2] = {before, slot}, others[2] = {l->ids[before], l->ids[after]};
     uint64_t keys[2] = {pair_key(others[0], id), pair_key(id, others[1])};
     for (int i = 0; i < 2; i++) { /* Any bucket will do for a pair that is in none. */
-        uint32_t home = (uint32_t)pair_home(tokenizer, keys[i]) & -(uint32_t)(others[i] != NO_TOKEN);
+        uint32_t home =
+            (uint32_t)pair_home(tokenizer, keys[i]) & -(uint32_t)(others[i] != NO_TOKEN);
         __builtin_prefetch(tokenizer->pairs + home);
         l->pairs[i].key = keys[i], l->pairs[i].home = home, l->pairs[i].slot = slots[i];
     }
@@ -141,7 +143,9 @@ INLINE bool merge_long(const bpe *tokenizer, bpe_job *job) {
         size_t after = at + string_size(tokens, id);
         heap_set(&h, at + string_size(tokens, ids[at]), NO_RANK);
         ids[at] = ids[after - 1] = id;
-        if (at) heap_set(&h, at - string_size(tokens, ids[at - 1]), pair_rank(tokenizer, ids[at - 1], id));
+        if (at)
+            heap_set(&h, at - string_size(tokens, ids[at - 1]),
+                     pair_rank(tokenizer, ids[at - 1], id));
         heap_set(&h, at, after < size ? pair_rank(tokenizer, id, ids[after]) : NO_RANK);
     }
     free(h.levels[0]);

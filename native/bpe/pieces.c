@@ -10,7 +10,8 @@ typedef struct {
     const uint8_t *end;
     size_t count;
     query queries[MAX_FRAGMENTS];
-    bpe_job *owners[MAX_FRAGMENTS]; /* The piece of each, which has those before it as its tokens. */
+    bpe_job
+        *owners[MAX_FRAGMENTS]; /* The piece of each, which has those before it as its tokens. */
 } fragments;
 
 /* Appends the fragments' tokens to their pieces. */
@@ -22,8 +23,10 @@ static bool finish_fragments(fragments *f) {
         bpe_job *fragment = &f->queries[i].job;
         if (f->owners[i] != owner) owner = f->owners[i], out = owner->ids + owner->count;
         fragment->ids = out;
-        if (fragment->size == 1) *out = f->tokenizer->byte_tokens[*fragment->bytes], fragment->count = 1;
-        else if (fragment->size == owner->size || !recall(f->tokenizer->cache, f->queries + i)) unknown[count++] = fragment;
+        if (fragment->size == 1)
+            *out = f->tokenizer->byte_tokens[*fragment->bytes], fragment->count = 1;
+        else if (fragment->size == owner->size || !recall(f->tokenizer->cache, f->queries + i))
+            unknown[count++] = fragment;
         out += fragment->count ? fragment->count : fragment->size;
     }
     if (!f->tokenizer->merge(f->tokenizer, unknown, count)) return false;
@@ -35,7 +38,8 @@ static bool finish_fragments(fragments *f) {
             next++;
         }
         out = owner->ids + owner->count;
-        for (uint32_t at = 0; out != fragment->ids && at < fragment->count; at++) out[at] = fragment->ids[at];
+        for (uint32_t at = 0; out != fragment->ids && at < fragment->count; at++)
+            out[at] = fragment->ids[at];
         owner->count += fragment->count;
     }
     f->count = 0;
@@ -47,12 +51,15 @@ static bool add_fragments(fragments *f, bpe_job *piece) {
     cache_kind kind = f->tokenizer->whole_pieces ? FRAGMENT : PIECE;
     for (uint32_t start = 0, stop = 1, size = piece->size; start < size; start = stop++) {
         /* Cuts inside a character are possible too, but not worth looking for. */
-        while (stop < size && ((bytes[stop] & 0xc0) == 0x80 || can_join(f->tokenizer, bytes, stop, size))) stop++;
+        while (stop < size &&
+               ((bytes[stop] & 0xc0) == 0x80 || can_join(f->tokenizer, bytes, stop, size)))
+            stop++;
         if (f->count == MAX_FRAGMENTS && !finish_fragments(f)) return false;
         query *fragment = f->queries + f->count;
         f->owners[f->count++] = piece;
         fragment->job = (bpe_job){bytes + start, NULL, stop - start, 0};
-        if (stop - start > 1 && stop - start < size) locate(f->tokenizer->cache, fragment, f->end, kind);
+        if (stop - start > 1 && stop - start < size)
+            locate(f->tokenizer->cache, fragment, f->end, kind);
     }
     return true;
 }

@@ -1,6 +1,7 @@
 /* The splitting patterns as hand-written matchers, one character at a time.
  *
- * Each takes the alternatives of its pattern in order. The patterns themselves are in schemes.py. */
+ * Each takes the alternatives of its pattern in order. The patterns themselves are in schemes.py.
+ */
 #include "internal.h"
 
 enum { LETTER = BPE_UPPER | BPE_LOWER };
@@ -92,8 +93,10 @@ uint32_t piece_end(const bpe_rules *rules, const uint8_t *text, uint32_t start, 
     return (uint32_t)MIN((size_t)(at - text), UINT32_MAX);
 }
 
-size_t scan_portable(const bpe_rules *rules, const uint8_t *text, size_t size, uint32_t ends[BATCH_ROOM]) {
+size_t scan_portable(const bpe_rules *rules, const uint8_t *text, size_t size,
+                     uint32_t ends[BATCH_ROOM]) {
     size_t count = 0;
-    for (uint32_t at = 0; batch_goes_on(count, at, size);) ends[count++] = at = piece_end(rules, text, at, size);
+    for (uint32_t at = 0; batch_goes_on(count, at, size);)
+        ends[count++] = at = piece_end(rules, text, at, size);
     return count;
 }

@@ -1,4 +1,5 @@
-/* The same patterns over 64 bytes of ASCII at once, as arithmetic on masks with a bit for each byte.
+/* The same patterns over 64 bytes of ASCII at once, as arithmetic on masks with a bit for each
+ * byte.
  *
  * A window always begins where a piece does, so nothing carries over from the one before. It gives
  * only the boundaries that later bytes cannot move, and scan.c takes any piece that it leaves.
@@ -110,13 +111,16 @@ INLINE mask with_contractions(const bpe_rules *rules, const uint8_t *bytes, clas
 
 /* The starts of pieces after the first, as far as they are certain. */
 AVX2 INLINE mask window_starts(const bpe_rules *rules, const uint8_t *bytes, bpe_family family) {
-    window w = {_mm256_loadu_si256((const void *)bytes), _mm256_loadu_si256((const void *)(bytes + 32))};
+    window w = {_mm256_loadu_si256((const void *)bytes),
+                _mm256_loadu_si256((const void *)(bytes + 32))};
     mask foreign = top_bits(w.low, w.high), ascii = (foreign - 1) & ~foreign;
     classes c = classify(w);
-    mask starts = family == BPE_GPT2 ? gpt2_starts(rules, c) : llama3_starts(rules, c, family == BPE_O200K);
+    mask starts =
+        family == BPE_GPT2 ? gpt2_starts(rules, c) : llama3_starts(rules, c, family == BPE_O200K);
     starts = with_contractions(rules, bytes, c, starts, family == BPE_O200K);
 
-    /* A boundary depends on two bytes after it, or on the whole run of white space that it is in. */
+    /* A boundary depends on two bytes after it, or on the whole run of white space that it is in.
+     */
     mask solid = ascii & ~c.space;
     mask before_last_run = solid ? UINT64_MAX >> __builtin_clzll(solid) << 1 : 0;
     return starts & ascii >> 2 & before_last_run;
@@ -131,7 +135,8 @@ __attribute__((constructor)) static void fill_places(void) {
             if (byte >> bit & 1) places[byte][count++] = (uint8_t)bit;
 }
 
-/* Writes where the bits are set, and up to 8 values more: a loop over them would be mispredicted. */
+/* Writes where the bits are set, and up to 8 values more: a loop over them would be mispredicted.
+ */
 AVX2 INLINE size_t list_bits(mask bits, uint32_t base, uint32_t *out) {
     __m256i start = _mm256_set1_epi32((int)base);
     size_t count = 0;
@@ -160,7 +165,8 @@ AVX2 INLINE size_t scan(const bpe_rules *rules, const uint8_t *text, size_t size
     return count;
 }
 
-AVX2 size_t scan_avx2(const bpe_rules *rules, const uint8_t *text, size_t size, uint32_t ends[BATCH_ROOM]) {
+AVX2 size_t scan_avx2(const bpe_rules *rules, const uint8_t *text, size_t size,
+                      uint32_t ends[BATCH_ROOM]) {
     switch (rules->family) { /* A constant, so that each gets a loop of its own. */
     case BPE_GPT2: return scan(rules, text, size, ends, BPE_GPT2);
     case BPE_LLAMA3: return scan(rules, text, size, ends, BPE_LLAMA3);

@@ -2,7 +2,8 @@
 #include "internal.h"
 
 /* Among sorted strings that agree up to `depth`, the first whose byte there is `byte` or more. */
-static size_t lower_bound(const bpe_strings *sorted, size_t low, size_t high, size_t depth, int byte) {
+static size_t lower_bound(const bpe_strings *sorted, size_t low, size_t high, size_t depth,
+                          int byte) {
     while (low < high) {
         size_t middle = (low + high) / 2;
         if (string_bytes(sorted, middle)[depth] < byte) low = middle + 1;
@@ -26,7 +27,8 @@ size_t bpe_find(const bpe_strings *sorted, const uint8_t *text, size_t size, siz
                 size_t *found, size_t capacity) {
     bool can_start[256] = {false};
     int kinds = 0, first = 0;
-    for (size_t i = 0; i < sorted->count; i = lower_bound(sorted, i, sorted->count, 0, first + 1), kinds++)
+    for (size_t i = 0; i < sorted->count;
+         i = lower_bound(sorted, i, sorted->count, 0, first + 1), kinds++)
         can_start[first = *string_bytes(sorted, i)] = true;
 
     size_t count = 0;
@@ -51,11 +53,13 @@ size_t bpe_find(const bpe_strings *sorted, const uint8_t *text, size_t size, siz
 bpe_flagged bpe_find_flagged(const uint8_t *flags, const uint8_t *text, size_t size) {
     bpe_flagged result = {false, 0};
     for (size_t at = 0; at < size;) {
-        while (size - at > 16 && !((load64(text + at) | load64(text + at + 8)) & 0x8080808080808080))
+        while (size - at > 16 &&
+               !((load64(text + at) | load64(text + at + 8)) & 0x8080808080808080))
             result.last_free = (at += 16) - 1;
         code_point c = read_utf8(text + at, text + size);
         if (flags[c.code]) result.any = true;
-        else if (size - at >= 4) result.last_free = at; /* Any later, it could be half a character. */
+        else if (size - at >= 4)
+            result.last_free = at; /* Any later, it could be half a character. */
         at += c.width;
     }
     return result;

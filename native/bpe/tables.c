@@ -1,4 +1,5 @@
-/* Making a tokenizer: its look-up tables, its empty cache, and the code that suits the processor. */
+/* Making a tokenizer: its look-up tables, its empty cache, and the code that suits the processor.
+ */
 #define _DEFAULT_SOURCE
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -38,11 +39,13 @@ static bool make_cache(bpe *t, size_t cap) {
 
 /* ---- Tokens by their bytes ---- */
 
-/* The slot that has the token, or the free one where it would go. `tag` is what goes above the id. */
+/* The slot that has the token, or the free one where it would go. `tag` is what goes above the id.
+ */
 INLINE uint32_t *spelling_slot(const bpe *t, const uint8_t *bytes, size_t size, uint32_t *tag) {
     uint64_t hash = hash_bytes(bytes, size);
     *tag = (uint32_t)hash << ID_BITS;
-    for (size_t at = scale(hash, t->spelling_slots);; at = at + 1 < t->spelling_slots ? at + 1 : 0) {
+    for (size_t at = scale(hash, t->spelling_slots);;
+         at = at + 1 < t->spelling_slots ? at + 1 : 0) {
         uint32_t *slot = t->spellings + at, id = *slot ^ *tag;
         if (*slot == UINT32_MAX) return slot;
         if (id < NO_TOKEN && string_size(&t->tokens, id) == size &&
@@ -64,7 +67,8 @@ void find_tokens(const bpe *t, bpe_job *const *jobs, size_t count) {
         __builtin_prefetch(ahead[i] = t->spellings + scale(hash, t->spelling_slots));
     }
     for (size_t i = 0; i < count; i++)
-        __builtin_prefetch(ahead[i] = t->tokens.offsets + MIN(*ahead[i] & NO_TOKEN, t->tokens.count));
+        __builtin_prefetch(ahead[i] =
+                               t->tokens.offsets + MIN(*ahead[i] & NO_TOKEN, t->tokens.count));
     for (size_t i = 0; i < count; i++) __builtin_prefetch(t->tokens.bytes + *ahead[i]);
     for (size_t i = 0; i < count; i++)
         jobs[i]->count = (*jobs[i]->ids = find_token(t, jobs[i]->bytes, jobs[i]->size)) != NO_TOKEN;
@@ -76,7 +80,8 @@ static bool index_tokens(bpe *t, const uint8_t *ordinary) {
     memset(t->spellings, 0xff, t->spelling_slots * sizeof *t->spellings);
     for (uint32_t id = 0, tag; id < t->tokens.count; id++) {
         if (!ordinary[id]) continue;
-        uint32_t *slot = spelling_slot(t, string_bytes(&t->tokens, id), string_size(&t->tokens, id), &tag);
+        uint32_t *slot =
+            spelling_slot(t, string_bytes(&t->tokens, id), string_size(&t->tokens, id), &tag);
         *slot = tag | id;
     }
     t->has_every_byte = true;
@@ -114,18 +119,21 @@ static bool index_merges(bpe *t, const uint32_t *merges, size_t count, bool rank
     if (!t->pairs || !t->results) return false;
     memset(t->pairs, 0xff, t->pair_buckets * sizeof *t->pairs);
     for (size_t pair = 0; pair < 256 * 256; pair++) t->byte_ranks[pair] = NO_RANK;
-    for (size_t i = 0; i < count; i++) add_merge(t, merges + 3 * i, ranked ? merges[3 * i + 2] : (uint32_t)i);
+    for (size_t i = 0; i < count; i++)
+        add_merge(t, merges + 3 * i, ranked ? merges[3 * i + 2] : (uint32_t)i);
     return true;
 }
 
 /* A rank file lists no merges. They are all the ways to cut a token into two others. */
 static bool derive_merges(bpe *t, const uint8_t *ordinary) {
-    uint32_t *merges = malloc(((size_t)t->tokens.offsets[t->tokens.count] + 1) * 3 * sizeof *merges);
+    uint32_t *merges =
+        malloc(((size_t)t->tokens.offsets[t->tokens.count] + 1) * 3 * sizeof *merges);
     if (!merges) return false;
     size_t count = 0;
     for (uint32_t id = 0; id < t->tokens.count; id++) {
         const uint8_t *bytes = string_bytes(&t->tokens, id);
-        for (size_t cut = 1, size = string_size(&t->tokens, id); ordinary[id] && cut < size; cut++) {
+        for (size_t cut = 1, size = string_size(&t->tokens, id); ordinary[id] && cut < size;
+             cut++) {
             uint32_t *merge = merges + 3 * count;
             merge[2] = id;
             count += (merge[0] = find_token(t, bytes, cut)) != NO_TOKEN &&
@@ -170,4 +178,6 @@ void bpe_free(bpe *t) {
     free(t);
 }
 
-const char *bpe_instructions(const bpe *t) { return t->scan == scan_portable ? "portable" : "avx2"; }
+const char *bpe_instructions(const bpe *t) {
+    return t->scan == scan_portable ? "portable" : "avx2";
+}

@@ -5,9 +5,8 @@ groups, and a group is one call to the kernel.
 """
 
 import itertools
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from typing import TypeAlias
 
 import numpy as np
@@ -16,11 +15,12 @@ from logit_loom.core import CancellationToken, Cancelled, LoomError, checks
 
 from .kernel import PLAIN, Ids, Kernel, room_for, size_of, trimmed
 from .pipeline import Pipeline
+from .pool import ordered_map
 from .streaming import Stream, blocks_of, poll
 
 GROUP_BYTES = 2**18
 GROUP_TEXTS = 2**10
-_UNINTERRUPTED_BYTES = 2**24
+UNINTERRUPTED_BYTES = 2**24
 
 _Outcome: TypeAlias = tuple[list[Ids], LoomError | None]
 """The ids of a group's texts, up to the first that failed."""
@@ -33,9 +33,8 @@ class Batch:
         self._kernel, self._pipeline, self._cancel = kernel, pipeline, cancel
 
     def run(self, texts: Iterable[str | bytes], threads: int, queue: int) -> Iterator[Ids]:
-        groups, done = _groups(texts), 0
-        outcomes = self._inline(groups) if threads == 1 else self._pooled(groups, threads, queue)
-        try:
+        done = 0
+        with closing(ordered_map(self._attempt, _groups(texts), threads, queue)) as outcomes:
             for results, error in outcomes:
                 for ids in results:
                     poll(self._cancel)
@@ -43,26 +42,6 @@ class Batch:
                 done += len(results)
                 if error:
                     raise type(error)(f"text {done} of the batch: {error}")
-        finally:
-            outcomes.close()
-
-    def _inline(self, groups: Iterator[list[str | bytes]]) -> Generator[_Outcome, None, None]:
-        yield from map(self._attempt, groups)
-
-    def _pooled(
-        self, groups: Iterator[list[str | bytes]], threads: int, queue: int
-    ) -> Generator[_Outcome, None, None]:
-        pending: deque[Future[_Outcome]] = deque()
-        pool = ThreadPoolExecutor(threads, "logit-loom-tokenizer")
-        try:
-            for group in groups:
-                pending.append(pool.submit(self._attempt, group))
-                if len(pending) >= queue:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def _attempt(self, group: list[str | bytes]) -> _Outcome:
         try:
@@ -82,7 +61,7 @@ class Batch:
     def _encode(self, group: list[str | bytes]) -> list[Ids]:
         poll(self._cancel)
         texts = [checks.utf8("the text", text) for text in group]
-        if self._cancel is not None and len(texts[-1]) > _UNINTERRUPTED_BYTES:
+        if self._cancel is not None and len(texts[-1]) > UNINTERRUPTED_BYTES:
             blocks = blocks_of([texts.pop()], self._cancel)
             last = np.concatenate(list(Stream(self._kernel, self._pipeline).encode(blocks)))
             return [*(self._encode(group[:-1]) if texts else []), last]

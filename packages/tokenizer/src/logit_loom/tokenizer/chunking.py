@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import AnyStr, Generic, TypeAlias
+from typing import AnyStr, Generic, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,13 +10,7 @@ from numpy.typing import NDArray
 from logit_loom.core import InvalidInput
 
 from .kernel import Ids
-from .streaming import window
-from .unicode import is_continuation
-
-_Encode: TypeAlias = Callable[[bytes], tuple[Ids, NDArray[np.int64]]]
-
-# A window's last tokens may be cut short, so it reaches this many past the budget.
-_MARGIN = 8
+from .streaming import on_slice
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -29,59 +23,69 @@ class Chunk(Generic[AnyStr]):
     """The ids of ``text`` on its own."""
 
 
-def chunks(encode: _Encode, text: AnyStr, budget: int, overlap: int) -> Iterator[Chunk[AnyStr]]:
-    covered = 0
-    starts = iter([0])
-    while covered < len(text):
-        # A chunk must add something. If the overlap leaves no room for that, it shrinks.
-        for start in starts:
-            data, ids, offsets = _longest_fit(encode, text, start, budget)
-            if (end := start + _length(text, data)) > covered:
-                break
-        else:
-            raise InvalidInput(
-                f"the character at index {covered} takes more than the budget of {budget} tokens; "
-                "raise the budget"
-            )
-        yield Chunk(text[start:end], start, end, ids)
-        covered = end
-        starts = _starts(text, data, offsets[max(1, len(ids) - overlap) :], end)
+class _Encoded(NamedTuple):
+    data: bytes
+    ids: Ids
+    offsets: NDArray[np.int64]
 
 
-def _starts(text: AnyStr, data: bytes, offsets: NDArray[np.int64], end: int) -> Iterator[int]:
-    """Where the next chunk could start: at each offset that is between characters."""
-    for offset in map(int, offsets):
-        if _character_start(data, offset) == offset:
-            yield end - _length(text, data[offset:])
+@dataclass(frozen=True)
+class Chunker:
+    encode: Callable[[bytes], tuple[Ids, NDArray[np.int64]]]
+    longest_token: int
+    budget: int
+    overlap: int
+
+    def chunks(self, text: AnyStr) -> Iterator[Chunk[AnyStr]]:
+        covered, starts = 0, iter([0])
+        while covered < len(text):
+            # A chunk must add something. If the overlap leaves no room for that, it shrinks.
+            for start in starts:
+                fit = self._trim(self._window(text, start))
+                if (end := start + _length(text, fit.data)) > covered:
+                    break
+            else:
+                raise InvalidInput(
+                    f"the character at index {covered} takes more than the budget of "
+                    f"{self.budget} tokens; raise the budget"
+                )
+            yield Chunk(text[start:end], start, end, fit.ids)
+            covered, starts = end, self._next_starts(text, fit, end)
+
+    def _next_starts(self, text: AnyStr, last: _Encoded, end: int) -> Iterator[int]:
+        for offset in map(int, last.offsets[max(1, len(last.ids) - self.overlap) :]):
+            if offset and _character_start(last.data, offset) == offset:
+                yield end - _length(text, last.data[offset:])
+
+    def _window(self, text: AnyStr, start: int) -> _Encoded:
+        """Text from ``start``, far enough past the budget that no token within it is cut short."""
+        reach = 5 * self.budget + self.longest_token
+        while True:
+            found = on_slice(self._encode, text, start, start + reach)
+            beyond = len(found.data) - found.offsets[min(self.budget, len(found.ids))]
+            if beyond >= self.longest_token or start + reach >= len(text):
+                return found
+            reach *= 2
+
+    def _trim(self, found: _Encoded) -> _Encoded:
+        """A cut can change the tokens before it, so what is left is encoded again until it fits."""
+        while len(found.ids) > self.budget:
+            cut = _character_start(found.data, int(found.offsets[self.budget]))
+            found = self._encode(found.data[: cut or _second_character(found.data)])
+        return found
+
+    def _encode(self, data: bytes) -> _Encoded:
+        return _Encoded(data, *self.encode(data))
 
 
-def _longest_fit(
-    encode: _Encode, text: AnyStr, start: int, budget: int
-) -> tuple[bytes, Ids, NDArray[np.int64]]:
-    """As much text from ``start`` as fits, encoded. It is empty if no character does."""
-    reach = 4 * (budget + _MARGIN)
-    while True:
-        data = window(text, start, start + reach)
-        ids, offsets = encode(data)
-        if len(ids) > budget + _MARGIN or start + reach >= len(text):
-            break
-        reach *= 2
-    # A cut can change the tokens before it, so what is left is encoded again, until it fits.
-    while len(ids) > budget:
-        cut = _character_start(data, min(int(offsets[budget]), len(data) - 1))
-        data = data[: cut or _first_character(data)]
-        ids, offsets = encode(data)
-    return data, ids, offsets
-
-
-def _first_character(data: bytes) -> int:
-    """The size of the first character, or 0 if it is all there is."""
+def _second_character(data: bytes) -> int:
+    """Where it starts, or 0 if there is none."""
     return next((at for at in range(1, len(data)) if _character_start(data, at) == at), 0)
 
 
 def _character_start(data: bytes, offset: int) -> int:
     """The start of the character that has this byte. An invalid byte is a character of its own."""
-    if offset < len(data) and is_continuation(data[offset]):
+    if offset < len(data) and data[offset] & 0xC0 == 0x80:
         for start in range(max(0, offset - 3), offset):
             first = data[start : start + 4].decode(errors="surrogateescape")[0]
             if start + len(first.encode(errors="surrogateescape")) > offset:

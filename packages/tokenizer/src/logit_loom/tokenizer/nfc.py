@@ -47,22 +47,26 @@ class Nfc:
         return [(b"".join([*pieces, data[done:]]) if pieces else data, PLAIN)], rest
 
     def edits(self, data: bytes) -> list[Edit]:
-        text = data.decode(errors="surrogateescape") if self.changes(data) else ""
+        if not self.changes(data):
+            return []
+        text = data.decode(errors="surrogateescape")
         edits, done, end = [], 0, 0
-        for match in _cluster().finditer(text) if text else ():
-            if (normal := _normalise(match[0])) != match[0]:
-                start = end + len(_encode(text[done : match.start()]))
-                done, end = match.end(), start + len(_encode(match[0]))
-                edits.append(Edit(start, end, _encode(normal)))
+        for match in _cluster().finditer(text):
+            if (normal := _normalise(cluster := match[0])) != cluster:
+                kept = int(cluster[0] == normal[0])  # Offsets stay exact up to the change.
+                start = end + len(_encode(text[done : match.start() + kept]))
+                done, end = match.end(), start + len(_encode(cluster[kept:]))
+                edits.append(Edit(start, end, _encode(normal[kept:])))
         return edits
 
 
 def before_edits(offsets: NDArray[np.int64], edits: list[Edit]) -> NDArray[np.int64]:
-    """Offsets in the edited text, as offsets in the original. One inside an edit is at its start."""
+    """Offsets in the edited text as offsets in the original. Inside an edit, that is its start."""
     starts, ends, sizes = np.array([(0, 0, 0), *((a, b, len(new)) for a, b, new in edits)]).T
     growth = np.cumsum(sizes - (ends - starts))
     last = np.searchsorted(ends + growth - sizes, offsets, "right") - 1
-    return np.where(offsets < (ends + growth)[last], starts[last], offsets - growth[last])
+    inside = offsets < (ends + growth)[last]
+    return np.asarray(np.where(inside, starts[last], offsets - growth[last]))
 
 
 def _normalise(cluster: str) -> str:

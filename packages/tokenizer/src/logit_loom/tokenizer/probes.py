@@ -14,12 +14,16 @@ _ANYTHING = [(0, 0x7F), (0x80, 0xD7FF), (0xE000, 0x1FFFF), (0x20000, 0x10FFFF)]
 _MARKS = [(0x300, 0x36F), (0x1AB0, 0x1ACE), (0x1DC0, 0x1DFF), (0x3099, 0x309A), (0xFE00, 0xFE0F)]
 _WORDS = [
     "the", "The", "THE", "tokenizer", "camelCase", "HTTPServer", "snake_case", "don", "I", "x",
-    "naïve", "Straße", "İstanbul", "ǅungla", "привет", "Привет", "مرحبا", "नमस्ते", "สวัสดี", "你好世界",
-    "こんにちは", "カタカナ", "안녕하세요", "Việt", "https://a.b/c?d=e", "</a>", "a中B",
+    "naïve", "Straße", "İstanbul", "ǅungla", "привет", "Привет", "مرحبا", "नमस्ते", "สวัสดี",
+    "你好世界", "こんにちは", "カタカナ", "안녕하세요", "Việt", "https://a.b/c?d=e", "</a>", "a中B",
 ]
-_CONTRACTIONS = ["s", "t", "re", "ve", "m", "ll", "d", "S", "T", "RE", "vE", "Ll", "ſ", "r", "l", ""]
+_CONTRACTIONS = [
+    "s", "t", "re", "ve", "m", "ll", "d", "S", "T", "RE", "vE", "Ll", "ſ", "r", "l", "",
+]
 _EMOJI = ["😀", "👍🏽", "👩\u200d👩\u200d👧", "🏳\ufe0f\u200d🌈", "🇳🇴", "1\ufe0f\u20e3", "❤\ufe0f"]
-_SPACES = [" ", " ", "\n", "\r\n", "\t", "\r", "\v", "\f", "\x1f", "\x85", "\xa0", "\u2028", "\u3000"]
+_SPACES = [
+    " ", " ", "\n", "\r\n", "\t", "\r", "\v", "\f", "\x1f", "\x85", "\xa0", "\u2028", "\u3000",
+]
 # fmt: on
 _PUNCTUATION = "!\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~//''"
 
@@ -42,7 +46,7 @@ def probes(count: int, seed: int = 0) -> Iterator[str]:
         return make
 
     contraction, repeated = some(_CONTRACTIONS), some(" \n=-a0é")
-    ascii = [
+    ascii: list[Callable[[], str]] = [
         some(_WORDS[:10]),
         letters(_SCRIPTS[:2], 8),
         some(" "),
@@ -51,7 +55,7 @@ def probes(count: int, seed: int = 0) -> Iterator[str]:
         some(_PUNCTUATION, 3),
         lambda: "'" + contraction(),
     ]
-    everything = [
+    everything: list[Callable[[], str]] = [
         *ascii,
         some(_WORDS, 2),
         letters(_SCRIPTS, 8),

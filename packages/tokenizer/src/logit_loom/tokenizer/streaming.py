@@ -1,8 +1,9 @@
 """Encoding a text that comes in blocks, with the ids that it would have in one piece."""
 
 import os
-from collections.abc import Iterable, Iterator
-from typing import IO, Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import IO, Any, TypeAlias, TypeVar
 
 from logit_loom.core import CancellationToken, Cancelled, InvalidInput, checks
 from logit_loom.core.files import reading
@@ -24,6 +25,8 @@ from .pipeline import Pipeline, apply
 Source: TypeAlias = os.PathLike[str] | IO[bytes] | IO[str] | Iterable[str | bytes]
 
 BLOCK = 2**18
+
+T = TypeVar("T")
 
 
 class Stream:
@@ -100,15 +103,14 @@ def slices(text: str | bytes, size: int) -> Iterator[bytes]:
     """A text as UTF-8, of which no more is made than is asked for."""
     text = require_text(text)
     for start in range(0, len(text), size):
-        yield window(text, start, start + size)
+        yield on_slice(bytes, text, start, start + size)
 
 
-def window(text: str | bytes, start: int, stop: int) -> bytes:
-    try:
-        return checks.utf8("the text", text[start:stop])
-    except InvalidInput:
-        pass
-    return checks.utf8("the text", text)  # It fails too, and tells the index in the whole.
+def on_slice(work: Callable[[bytes], T], text: str | bytes, start: int, stop: int) -> T:
+    """Work on the UTF-8 of ``text[start:stop]``, with any error's position being in the whole."""
+    with suppress(InvalidInput):
+        return work(checks.utf8("the text", text[start:stop]))
+    return work(checks.utf8("the text", text[:stop]))  # It fails at the same character.
 
 
 def require_text(text: object) -> str | bytes:

@@ -1,7 +1,7 @@
 """The public face of the package."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache, partial
 from types import MappingProxyType
 from typing import Any, AnyStr, Self, TypeAlias
@@ -14,7 +14,7 @@ from logit_loom.core.files import StrPath
 
 from . import formats
 from .batching import Batch
-from .chunking import Chunk, chunks
+from .chunking import Chunk, Chunker
 from .kernel import MIN_CACHE_BYTES, NOWHERE, Ids, Kernel, room_for, size_of, trimmed
 from .nfc import before_edits
 from .pipeline import Pipeline
@@ -87,29 +87,18 @@ class Tokenizer:
         return self._vocabulary.identity
 
     def encode(self, text: str | bytes, *, special: Special = False) -> Ids:
-        data, pipeline = checks.utf8("the text", text), self._pipeline(special)
-        if not pipeline.changes(data):
-            out = room_for(len(data))
-            return trimmed(out, self._kernel.encode_plain(data, out))
-        parts = pipeline.parts(data)
-        out = room_for(size_of(parts))
-        return trimmed(out, self._kernel.encode(parts, out).tokens)
+        return self._encode(checks.utf8("the text", text), self._pipeline(special))
 
     def encode_with_offsets(
         self, text: str | bytes, *, special: Special = False
     ) -> tuple[Ids, NDArray[np.int64]]:
         """The ids, and offsets such that token ``i`` is the bytes ``offsets[i]:offsets[i + 1]``."""
-        data = checks.utf8("the text", text)
-        ids = self.encode(data, special=special)
-        offsets = offsets_of(self._vocabulary.sizes[ids])
-        edits = self._pipeline(special).edits(data)
-        return ids, before_edits(offsets, edits) if edits else offsets
+        return self._with_offsets(special)(checks.utf8("the text", text))
 
     def encode_into(self, text: str | bytes, out: Any, *, special: Special = False) -> int:
         """Write the ids at the start of a buffer of integers, and return their number."""
-        buffer = self._as_output(out)
-        parts = self._pipeline(special).parts(checks.utf8("the text", text))
-        if (count := self._kernel.encode(parts, buffer).tokens) > len(buffer):
+        data, buffer = checks.utf8("the text", text), self._as_output(out)
+        if (count := self._encode_over(data, buffer, self._pipeline(special))) > len(buffer):
             raise InvalidInput(
                 f"the text has {count} tokens and the buffer holds only the first {len(buffer)}; "
                 "give a larger one"
@@ -122,9 +111,7 @@ class Tokenizer:
         """The number of tokens. With a ``limit``, it stops early and returns ``limit + 1``."""
         pipeline = self._pipeline(special)
         if limit is None:
-            return self._kernel.encode(
-                pipeline.parts(checks.utf8("the text", text)), NOWHERE
-            ).tokens
+            return self._encode_over(checks.utf8("the text", text), NOWHERE, pipeline)
         limit = checks.integer("limit", limit, 0, 2**62)
         blocks = slices(text, min(6 * limit + 256, BLOCK))
         return Stream(self._kernel, pipeline).count(blocks, limit, self._longest)
@@ -157,7 +144,7 @@ class Tokenizer:
     def encode_stream(
         self, source: Source, *, special: Special = False, cancel: CancellationToken | None = None
     ) -> Iterator[Ids]:
-        """One text's ids, in arrays of bounded size, from a Path, a file or an iterable of blocks."""
+        """One text's ids, an array at a time, from a Path, a file or an iterable of blocks."""
         if not isinstance(source, os.PathLike) and not hasattr(source, "read"):
             _iterable("source", source, "a pathlib.Path, an open file or an iterable of blocks")
         stream = Stream(self._kernel, self._pipeline(special))
@@ -166,14 +153,14 @@ class Tokenizer:
     def chunk(
         self, text: AnyStr, budget: int, *, overlap: int = 0, special: Special = False
     ) -> Iterator[Chunk[AnyStr]]:
-        """Cut a text between characters, into chunks that each encode to ``budget`` tokens or fewer.
+        """Cut a text between characters, into chunks that each encode within ``budget`` tokens.
 
         Each starts with up to ``overlap`` tokens of the one before.
         """
         budget = checks.integer("budget", budget, 1, checks.MAX_TOKEN)
         overlap = checks.integer("overlap", overlap, 0, budget - 1)
-        require_text(text), self._pipeline(special)
-        return chunks(partial(self.encode_with_offsets, special=special), text, budget, overlap)
+        require_text(text)
+        return Chunker(self._with_offsets(special), self._longest, budget, overlap).chunks(text)
 
     def qualify(
         self,
@@ -184,11 +171,11 @@ class Tokenizer:
         special: Special = False,
         cancel: CancellationToken | None = None,
     ) -> Qualification:
-        """Compare with ``oracle(text)``, on ``texts`` or else on seeded text that is hard to split."""
+        """Compare with ``oracle(text)``, on ``texts`` or else on 2,000 seeded hard cases."""
         if not callable(oracle):
             raise InvalidInput(f"oracle must be a function of a text, not {checks.show(oracle)}")
         return compare(
-            partial(self.encode_with_offsets, special=special),
+            self._with_offsets(special),
             oracle,
             self._probes() if texts is None else _iterable("texts", texts, "a list of texts"),
             _cancellation(cancel),
@@ -203,6 +190,30 @@ class Tokenizer:
     def __reduce__(self) -> tuple[type[Self], tuple[Vocabulary, int]]:
         """For worker processes, which each get an empty cache."""
         return type(self), (self._vocabulary, self._cache_bytes)
+
+    def _encode(self, data: bytes, pipeline: Pipeline) -> Ids:
+        if not pipeline.changes(data):
+            out = room_for(len(data))
+            return trimmed(out, self._kernel.encode_plain(data, out))
+        parts = pipeline.parts(data)
+        out = room_for(size_of(parts))
+        return trimmed(out, self._kernel.encode(parts, out).tokens)
+
+    def _encode_over(self, data: bytes, out: NDArray[Any], pipeline: Pipeline) -> int:
+        if not pipeline.changes(data):
+            return self._kernel.encode_plain(data, out)
+        return self._kernel.encode(pipeline.parts(data), out).tokens
+
+    def _with_offsets(self, special: Special) -> Callable[[bytes], tuple[Ids, NDArray[np.int64]]]:
+        pipeline = self._pipeline(special)
+
+        def encode(data: bytes) -> tuple[Ids, NDArray[np.int64]]:
+            ids = self._encode(data, pipeline)
+            offsets = offsets_of(self._vocabulary.sizes[ids])
+            edits = pipeline.edits(data)
+            return ids, before_edits(offsets, edits) if edits else offsets
+
+        return encode
 
     def _pipeline(self, special: Special) -> Pipeline:
         return self._plain if special is False else self._pipelines(self._allowed(special))
@@ -238,7 +249,7 @@ class Tokenizer:
         """Without the characters that this vocabulary cannot spell."""
         vocabulary = self._vocabulary
         singles = np.flatnonzero(vocabulary.ordinary & (vocabulary.sizes == 1))
-        known = {vocabulary.spell(token)[0] for token in singles}
+        known = {vocabulary.spell(token)[0] for token in singles.tolist()}
         for text in probes(_PROBES):
             yield "".join(c for c in text if known.issuperset(c.encode()))
 

@@ -28,7 +28,3 @@ def table(values: dict[str, int], default: int = 0) -> NDArray[np.uint8]:
         for first, last in ranges(name):
             result[first : last + 1] = value
     return result
-
-
-def is_continuation(byte: int) -> bool:
-    return byte & 0xC0 == 0x80

@@ -1,6 +1,7 @@
 """The three file formats, told apart by their content."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ from .ranks import is_rank_file, read_ranks
 
 def read(path: StrPath, scheme: str | None, special: Mapping[str, int] | None) -> Vocabulary:
     file = as_path(path)
-    if (file / "tokenizer.json").exists():
+    if os.path.isdir(file):  # noqa: PTH112 - never raises
         file /= "tokenizer.json"
     with reading(file), file.open("rb") as opened:
         header = GgufHeader(file) if opened.read(4) == b"GGUF" else None

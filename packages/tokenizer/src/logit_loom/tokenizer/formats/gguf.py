@@ -1,6 +1,6 @@
 """A GGUF's vocabulary, read as llama.cpp reads it."""
 
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -35,13 +35,16 @@ _ENDS = (
 )
 # and of one that looks fit for each role in filling in the middle that the file leaves unnamed.
 _ROLES = {
-    "pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> <|code_prefix|> <|prefix|>",
-    "suf": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> <|code_suffix|> <|suffix|>",
-    "mid": "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> <|code_middle|> <|middle|>",
+    "pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> <|code_prefix|> "
+    "<|prefix|>",
+    "suf": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> <|code_suffix|> "
+    "<|suffix|>",
+    "mid": "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> <|code_middle|> "
+    "<|middle|>",
     "pad": "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
     "rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
     "sep": "<|file_sep|>",
-}  # fmt: skip
+}
 
 
 def read_gguf(header: GgufHeader) -> Vocabulary:
@@ -71,7 +74,7 @@ def _field(header: GgufHeader, name: str, kind: type[T], default: Any = None) ->
     if (value := header.get(key := f"tokenizer.ggml.{name}", default)) is None:
         raise InvalidInput(f"it has no {key}")
     try:
-        return cast(T, msgspec.convert(value, kind))
+        return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         raise InvalidInput(f"its {key} is malformed: {error}") from None
 

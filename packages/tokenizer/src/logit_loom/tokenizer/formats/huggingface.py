@@ -16,7 +16,7 @@ from .alphabet import read_merges, read_tokens
 
 _Id = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TOKENS)]
 
-_PIPELINES = {
+_PIPELINES: dict[tuple[str, ...], str] = {
     ("ByteLevel with its pattern",): "gpt2",
     ("single Digits", "ByteLevel with its pattern"): "smollm",
     **{
