@@ -116,7 +116,7 @@ def test_a_batch_reads_only_so_far_ahead(gpt2, small_groups):
     batch = gpt2.encode_batch(map(str, counter), threads=3, queue=5)
     assert gpt2.decode(next(batch)) == b"0"
     assert 1 <= len(pool_threads()) <= 2
-    assert next(counter) == 5 * 4
+    assert next(counter) == 5 * 4 + 1
     batch.close()
     assert not pool_threads()
 
@@ -140,21 +140,30 @@ def test_a_batch_can_be_cancelled(threads, gpt2):
     assert not pool_threads()
 
 
-def test_a_cancellation_reaches_inside_a_huge_text(gpt2, monkeypatch):
+def test_a_cancellation_reaches_inside_a_long_text(gpt2):
     class Fuse(CancellationToken):
-        polls = 0
+        polls = itertools.count()
+        cancelled = property(lambda self: next(self.polls) > 3)
 
-        @property
-        def cancelled(self):
-            self.polls += 1
-            return self.polls > self.limit
-
-    monkeypatch.setattr(batching, "UNINTERRUPTED_BYTES", BLOCK)
-    batch, (long, short) = ["a", "word " * BLOCK], (Fuse(), Fuse())
-    long.limit, short.limit = 99, 4
-    assert list(map(len, gpt2.encode_batch(batch, cancel=long))) == [1, BLOCK + 1]
     with pytest.raises(Cancelled):
-        list(gpt2.encode_batch(batch, cancel=short))
+        next(gpt2.encode_batch(["word " * BLOCK], cancel=Fuse()))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_long_text_is_shared_out_with_the_same_ids(scheme, hostile, texts, monkeypatch):
+    monkeypatch.setattr(batching, "GROUP_SIZE", 40)
+    tokenizer, text = Tokenizer.from_file(hostile(scheme, "json")), "好，A\r\n".join(texts[:60])
+    batch = ["a", text, text.encode(), "b"]
+    assert [ids.tolist() for ids in tokenizer.encode_batch(batch, threads=2)] == [
+        tokenizer.encode(text).tolist() for text in batch
+    ]
+    with pytest.raises(InvalidInput, match=f"text 1 of the batch: .* at index {len(text)},"):
+        list(tokenizer.encode_batch(["a", text + "\ud800" + text], threads=2))
+
+
+def test_a_long_text_is_not_cut_inside_an_added_token(tmp_path):
+    tokenizer = Tokenizer.from_file(write_gguf(tmp_path / "v.gguf", added=[("a b", USER_DEFINED)]))
+    assert len(next(tokenizer.encode_batch(["a b" * 100_000]))) == 100_000
 
 
 @pytest.mark.parametrize(("budget", "overlap"), [(12, 0), (13, 12), (40, 9), (10_000, 5)])

@@ -5,6 +5,7 @@ import random
 import runpy
 import shlex
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -110,6 +111,8 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     native, program = ROOT / "native/bpe", tmp_path / "fuzz"
     flags = "-std=gnu11 -O1 -g -Wall -Wextra -Wconversion -Wshadow -Werror -pthread"
     flags += " -fsanitize=address,undefined -fno-sanitize-recover=all"
+    if sys.platform == "linux":  # Older runtimes crash at random under wide address randomisation.
+        flags += " -no-pie"
     sources = [*native.glob("*.c"), ROOT / "tests/tokenizer/fuzz.c"]
     compiler = shlex.split(os.environ.get("CC", "cc"))
     subprocess.run([*compiler, *flags.split(), "-I", native, *sources, "-o", program], check=True)

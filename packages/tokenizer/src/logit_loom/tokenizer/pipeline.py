@@ -36,6 +36,7 @@ class Pipeline:
                     f"the added token {name} is matched with {' and '.join(entry.flags)}, which is "
                     f"not supported{way_out}"
                 )
+        self.spellings = [vocabulary.spell(entry.token) for entry in added]
         self._nfc = Nfc() if vocabulary.nfc else None
         self._raw = _finders(vocabulary, [e for e in added if e.turn <= 0 or not self._nfc])
         self.stages = list(self._raw)

@@ -134,7 +134,7 @@ class Tokenizer:
         """The ids of each text, in order, as they are asked for.
 
         ``texts`` is read at most ``queue`` groups ahead (four for each thread, unless given), and a
-        group ends at 256 KiB or 1,024 texts.
+        group is about 128 KiB, or 1,024 texts.
         """
         threads = checks.integer("threads", threads, 1, MAX_THREADS)
         queue = checks.integer("queue", 4 * threads if queue is None else queue, 1, 2**20)
