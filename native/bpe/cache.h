@@ -78,34 +78,14 @@ INLINE void end_write(_Atomic uint32_t *head, uint32_t count) {
 
 /* 16 bytes must be readable. More than KEY_BYTES get a key that no entry has. */
 INLINE cache_key short_key(const uint8_t *bytes, size_t size) {
+    // clang-format off
 #define ONES(n) ((1ULL << 8 * (n)) - 1)
-#define UP_TO_7(n)                                                                                 \
-    {                                                                                              \
-        {ONES(n), 0}, {0, (n##ULL) << 56}                                                          \
-    }
-#define FROM_8(n)                                                                                  \
-    {                                                                                              \
-        {UINT64_MAX, ONES(n % 8)}, {0, (n##ULL) << 56}                                             \
-    }
-    static const struct {
-        cache_key keep, size;
-    } by_size[] = {UP_TO_7(0),
-                   UP_TO_7(1),
-                   UP_TO_7(2),
-                   UP_TO_7(3),
-                   UP_TO_7(4),
-                   UP_TO_7(5),
-                   UP_TO_7(6),
-                   UP_TO_7(7),
-                   FROM_8(8),
-                   FROM_8(9),
-                   FROM_8(10),
-                   FROM_8(11),
-                   FROM_8(12),
-                   FROM_8(13),
-                   FROM_8(14),
-                   FROM_8(15),
-                   {{0, 0}, {0, 16ULL << 56}}};
+#define LOW(n) {{ONES(n), 0}, {0, n##ULL << 56}}
+#define HIGH(n) {{UINT64_MAX, ONES(n % 8)}, {0, n##ULL << 56}}
+    static const struct { cache_key keep, size; } by_size[] = {
+        LOW(0), LOW(1), LOW(2), LOW(3), LOW(4), LOW(5), LOW(6), LOW(7),
+        HIGH(8), HIGH(9), HIGH(10), HIGH(11), HIGH(12), HIGH(13), HIGH(14), HIGH(15), HIGH(16)};
+    // clang-format on
     cache_key key;
     memcpy(&key, bytes, sizeof key);
     size = MIN(size, KEY_BYTES + 1);
@@ -133,9 +113,8 @@ INLINE bool read_entry(entry *e, cache_key key, uint32_t *ids, uint32_t *count) 
 /* The two ways take turns, so a new key replaces the older one. */
 INLINE void write_entry(line *home, cache_key key, const uint32_t *ids, uint32_t count) {
     entry *e = way_for(home, key);
-    if (e->key[0] != key[0])
-        e = home->ways +
-            (begin_read(&home->ways[0].head) / WRITING > begin_read(&home->ways[1].head) / WRITING);
+    uint32_t first = begin_read(&home->ways[0].head), second = begin_read(&home->ways[1].head);
+    if (e->key[0] != key[0]) e = home->ways + (first / WRITING > second / WRITING);
     if (!begin_write(&e->head)) return;
     e->key = key;
     memcpy(e->tokens, ids, sizeof e->tokens);

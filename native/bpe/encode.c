@@ -1,11 +1,11 @@
-/* Text to ids and back: scan a batch of pieces, look each up, and merge only those that are new. */
+/* Text to ids and back: scan a batch of pieces, look each up, and pass on those that are new. */
 #include <stdlib.h>
 
 #include "pieces.h"
 
 /* No pattern looks further past a piece than a contraction and one character, except along a run
  * that then makes up the next piece. */
-enum { LOOKAHEAD = 32 };
+enum { LOOKAHEAD = 16 };
 
 /* Ids gather on a stage, where a hit may write past its last token. A miss leaves a gap there and
  * waits, so that many can be resolved together. */
@@ -184,9 +184,15 @@ static size_t encode_plain(encoder *e, size_t from, size_t stop, bool open) {
 bpe_result bpe_encode(const bpe *tokenizer, const uint8_t *text, size_t size, bpe_part *parts,
                       size_t part_count, bool open, void *ids, size_t width, size_t capacity) {
     encoder e; /* Not cleared, since it is large. */
-    e.tokenizer = tokenizer, e.text = text, e.end = text + size;
-    e.ids = ids, e.width = width, e.capacity = capacity, e.result = (bpe_result){BPE_OK, 0, 0};
-    e.out = e.stage, e.gap_count = e.pending_count = 0;
+    e.tokenizer = tokenizer;
+    e.text = text;
+    e.end = text + size;
+    e.ids = ids;
+    e.width = width;
+    e.capacity = capacity;
+    e.result = (bpe_result){BPE_OK, 0, 0};
+    e.out = e.stage;
+    e.gap_count = e.pending_count = 0;
     memset(e.recent, 0, sizeof e.recent);
 
     size_t at = part_count ? 0 : encode_plain(&e, 0, size, open);

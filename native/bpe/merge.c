@@ -72,7 +72,9 @@ INLINE void lane_join(const bpe *tokenizer, lane *l) {
         uint32_t home =
             (uint32_t)pair_home(tokenizer, keys[i]) & -(uint32_t)(others[i] != NO_TOKEN);
         __builtin_prefetch(tokenizer->pairs + home);
-        l->pairs[i].key = keys[i], l->pairs[i].home = home, l->pairs[i].slot = slots[i];
+        l->pairs[i].key = keys[i];
+        l->pairs[i].home = home;
+        l->pairs[i].slot = slots[i];
     }
 }
 

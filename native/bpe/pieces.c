@@ -10,34 +10,43 @@ typedef struct {
     const uint8_t *end;
     size_t count;
     query queries[MAX_FRAGMENTS];
-    bpe_job
-        *owners[MAX_FRAGMENTS]; /* The piece of each, which has those before it as its tokens. */
+    bpe_job *owners[MAX_FRAGMENTS]; /* The piece that each is part of. */
 } fragments;
 
-/* Appends the fragments' tokens to their pieces. */
-static bool finish_fragments(fragments *f) {
-    bpe_job *unknown[MAX_FRAGMENTS], *owner = NULL;
+/* A fragment that is its whole piece was looked for as such, and is remembered as such. */
+INLINE bool is_cached_apart(const bpe_job *fragment, const bpe_job *owner) {
+    return fragment->size > 1 && fragment->size < owner->size;
+}
+
+/* Gives each fragment the next free ids of its piece, and lists those that need merging. */
+static size_t recall_fragments(fragments *f, bpe_job **unknown) {
     size_t count = 0;
     uint32_t *out = NULL;
     for (size_t i = 0; i < f->count; i++) {
-        bpe_job *fragment = &f->queries[i].job;
-        if (f->owners[i] != owner) owner = f->owners[i], out = owner->ids + owner->count;
+        bpe_job *fragment = &f->queries[i].job, *owner = f->owners[i];
+        if (!i || owner != f->owners[i - 1]) out = owner->ids + owner->count;
         fragment->ids = out;
         if (fragment->size == 1)
-            *out = f->tokenizer->byte_tokens[*fragment->bytes], fragment->count = 1;
-        else if (fragment->size == owner->size || !recall(f->tokenizer->cache, f->queries + i))
-            unknown[count++] = fragment;
+            out[fragment->count++] = f->tokenizer->byte_tokens[*fragment->bytes];
+        else if (is_cached_apart(fragment, owner)) recall(f->tokenizer->cache, f->queries + i);
+        if (!fragment->count) unknown[count++] = fragment;
         out += fragment->count ? fragment->count : fragment->size;
     }
+    return count;
+}
+
+/* Appends the fragments' tokens to those of their pieces. */
+static bool finish_fragments(fragments *f) {
+    bpe_job *unknown[MAX_FRAGMENTS];
+    size_t count = recall_fragments(f, unknown);
     if (!f->tokenizer->merge(f->tokenizer, unknown, count)) return false;
     for (size_t i = 0, next = 0; i < f->count; i++) {
-        bpe_job *fragment = &f->queries[i].job;
-        owner = f->owners[i];
+        bpe_job *fragment = &f->queries[i].job, *owner = f->owners[i];
         if (next < count && unknown[next] == fragment) {
-            if (fragment->size < owner->size) remember(f->tokenizer->cache, f->queries + i);
+            if (is_cached_apart(fragment, owner)) remember(f->tokenizer->cache, f->queries + i);
             next++;
         }
-        out = owner->ids + owner->count;
+        uint32_t *out = owner->ids + owner->count;
         for (uint32_t at = 0; out != fragment->ids && at < fragment->count; at++)
             out[at] = fragment->ids[at];
         owner->count += fragment->count;
@@ -58,7 +67,7 @@ static bool add_fragments(fragments *f, bpe_job *piece) {
         query *fragment = f->queries + f->count;
         f->owners[f->count++] = piece;
         fragment->job = (bpe_job){bytes + start, NULL, stop - start, 0};
-        if (stop - start > 1 && stop - start < size)
+        if (is_cached_apart(&fragment->job, piece))
             locate(f->tokenizer->cache, fragment, f->end, kind);
     }
     return true;
@@ -77,8 +86,10 @@ bpe_status resolve(const bpe *tokenizer, query *pieces, size_t count, const uint
         for (size_t i = 0; i < count; i++) jobs[i] = &pieces[i].job;
         find_tokens(tokenizer, jobs, count);
     }
-    fragments f;
-    f.tokenizer = tokenizer, f.end = end, f.count = 0;
+    fragments f; /* Not cleared, since it is large. */
+    f.tokenizer = tokenizer;
+    f.end = end;
+    f.count = 0;
     for (size_t i = 0; i < count; i++) {
         if (pieces[i].job.count) continue;
         if ((*trouble = unknown_byte(tokenizer, &pieces[i].job))) return BPE_UNKNOWN_BYTE;

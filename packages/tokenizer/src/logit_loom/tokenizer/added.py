@@ -1,5 +1,6 @@
 """Cutting added tokens out of a text, by their spelling."""
 
+import bisect
 from collections.abc import Iterator
 
 import numpy as np
@@ -51,5 +52,10 @@ class AddedTokens:
 
 def can_collide(spellings: list[bytes]) -> bool:
     """Whether two occurrences can overlap with neither inside the other."""
-    heads = {spelling[:cut] for spelling in spellings for cut in range(1, len(spelling))}
-    return any(spelling[cut:] in heads for spelling in spellings for cut in range(1, len(spelling)))
+    in_order = sorted(spellings)
+
+    def starts_a_longer(tail: bytes) -> bool:
+        after = bisect.bisect_right(in_order, tail)
+        return after < len(in_order) and in_order[after].startswith(tail)
+
+    return any(starts_a_longer(text[cut:]) for text in spellings for cut in range(1, len(text)))

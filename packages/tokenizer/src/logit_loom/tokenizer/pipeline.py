@@ -14,7 +14,7 @@ from .vocabulary import Added, Vocabulary
 
 class Stage(Protocol):
     def changes(self, data: bytes) -> bool:
-        """False only if ``cut`` would leave this text, and every part of it, as it is."""
+        """False only if ``cut`` would leave this text, and any slice of it, as it is."""
 
     def cut(self, data: bytes, open: bool) -> tuple[list[Part], bytes]:
         """The parts of a plain text, of which the first and last are plain.
