@@ -33,7 +33,7 @@ def tokenize(
     ],
     files: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[FILE]...", help="Read as they are. Default or -: standard input."),
+        typer.Argument(metavar="FILE", help="Read as they are. Default or -: standard input."),
     ] = None,
     count: Annotated[bool, typer.Option("--count", help="Print how many tokens.")] = False,
     chunk: Annotated[
@@ -173,6 +173,8 @@ def _write_ids(opening: str, blocks: Iterator[list[int]], separator: str) -> int
 
 
 def _read(name: str) -> Iterator[bytes]:
+    if name == "-" and sys.stdin is None:
+        raise InvalidInput("it is closed; name a file")
     try:
         with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as file:
             block = file.read(_BLOCK)

@@ -117,8 +117,8 @@ def _flatten(step: _Step | None) -> Iterator[_Step]:
 
 def _is_nfc(normalizer: _Step | None) -> bool:
     names = [step.type for step in _flatten(normalizer)]
-    if set(names) - {"NFC"}:
-        raise Unsupported(f"its normalizer is {', '.join(names)[:200]}; only NFC is supported")
+    if others := [name for name in names if name != "NFC"]:
+        raise Unsupported(f"its normalizer has {checks.show(others[0])}; only NFC is supported")
     return bool(names)
 
 
