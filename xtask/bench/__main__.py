@@ -4,7 +4,7 @@ import sys
 
 from .harness import MIN_PAIRS, Settings
 
-BENCHMARKS = ("text", "branches", "steering", "structured", "speculation", "reference")
+BENCHMARKS = ("text", "branches", "steering", "structured", "speculation", "reference", "tokenizer")
 
 parser = argparse.ArgumentParser(prog="python -m xtask bench")
 parser.add_argument("name", choices=BENCHMARKS)

@@ -10,7 +10,7 @@ import typer
 
 from logit_loom.core import BackendError, DownloadError, Incompatible, LoomError, Poisoned
 
-from . import models, qualify, replay, run
+from . import models, qualify, replay, run, tokenize
 from .output import note
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command("run")(run.run)
 app.command("replay")(replay.replay)
 app.command("qualify")(qualify.qualify)
+app.command("tokenize")(tokenize.tokenize)
 app.add_typer(models.app, name="models")
 
 
