@@ -13,7 +13,7 @@ from . import environment
 TASKS = {
     "demo": ("fetch a small model and show the library at work", ["engine"], ["xtask.demo"]),
     "test": ("run every check; arguments go to nox", ["engine", "dev"], ["nox"]),
-    "bench": ("run a benchmark: text, branches or tokenizer", ["engine"], ["xtask.bench"]),
+    "bench": ("run a benchmark; --help lists them", ["engine"], ["xtask.bench"]),
     "models": ("list, fetch, verify or convert models", [], ["logit_loom.cli", "models"]),
     "loom": ("run the loom command from this checkout", ["engine"], ["logit_loom.cli"]),
     "dist": ("build every sdist and wheel into dist/", ["dev"], ["xtask.dist"]),

@@ -172,7 +172,7 @@ def test_drafts_pause_while_they_fail_and_grow_while_they_hold(zoo):
     guess = oracle(future, lambda at: at < 90).function
     out = loom.complete(PROMPT, max_tokens=100, exact=True, speculation=guess)
     rounds = out.receipt.speculation.rounds
-    assert sum(r.rejected for r in rounds) < 15
+    assert sum(r.rejected for r in rounds) < 30
     assert max(r.accepted for r in rounds) == 7
 
 

@@ -125,7 +125,7 @@ class PromptLookup(Drafter, frozen=True, tag="prompt-lookup"):
 
     DEFAULT_TOKENS = 15
 
-    min_match: int = 3
+    min_match: int = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -21,13 +21,14 @@ from .drafters import Drafter, Drafting
 from .request import Request
 from .slot import Slot
 
+_SHORTEST = 3  # A CPU decodes four rows in little more time than two.
 _LONGEST_PAUSE = 16
 
 
 class Pace(NamedTuple):
     """How much to draft."""
 
-    length: int = 3
+    length: int = _SHORTEST
     pause: int = 0
     """How many more tokens to go without."""
     misses: int = 0
@@ -36,13 +37,10 @@ class Pace(NamedTuple):
     def after(self, proposed: int, accepted: int) -> "Pace":
         if accepted == proposed:
             return Pace(max(self.length, 2 * proposed + 1))
+        shorter = max(self.length // 2, _SHORTEST)
         if accepted:
-            return Pace(max(accepted, self.length // 2))
-        return Pace(
-            max(self.length // 2, 1),
-            min(2**self.misses - 1, _LONGEST_PAUSE),
-            min(self.misses + 1, 8),
-        )
+            return Pace(max(accepted, shorter))
+        return Pace(shorter, min(2**self.misses - 1, _LONGEST_PAUSE), min(self.misses + 1, 8))
 
 
 def longest_draft(drafter: Drafter, allocation: Allocation) -> int:
