@@ -1,0 +1,56 @@
+# cmake -S native/sdcpp -B build -DUPSTREAM=<upstream's folder> -DUPSTREAM_IDENTITY=<any text>
+cmake_minimum_required(VERSION 3.20)
+project(loom_sd C CXX)
+
+if(NOT EXISTS "${UPSTREAM}/src/stable-diffusion.cpp")
+    message(FATAL_ERROR "UPSTREAM must be the folder of stable-diffusion.cpp's source")
+endif()
+
+set(CMAKE_BUILD_TYPE Release CACHE STRING "")
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(BUILD_SHARED_LIBS OFF)
+
+# ggml's options (GGML_CUDA, GGML_VULKAN, GGML_METAL, GGML_NATIVE...) pass straight through.
+# Upstream's names for them work too.
+foreach(backend CUDA VULKAN METAL)
+    if(DEFINED SD_${backend})
+        set(GGML_${backend} ${SD_${backend}} CACHE BOOL "" FORCE)
+    endif()
+endforeach()
+
+add_compile_definitions(GGML_MAX_NAME=128)
+# A failed assertion unwinds through ggml's C frames: see graphs.hpp.
+add_compile_options($<$<COMPILE_LANGUAGE:C>:-fexceptions>)
+add_subdirectory("${UPSTREAM}/ggml" ggml EXCLUDE_FROM_ALL)
+
+file(GLOB_RECURSE upstream_sources "${UPSTREAM}/src/*.cpp")
+list(FILTER upstream_sources EXCLUDE REGEX "/stable-diffusion\\.cpp$")  # upstream.cpp includes it.
+
+# The arithmetic is ggml's, at -O3. Upstream's own code mostly builds graphs, and -O1 halves the
+# time that it takes to compile. Fused multiply-adds would part its bits from numpy's.
+add_library(upstream OBJECT upstream.cpp ${upstream_sources} "${UPSTREAM}/thirdparty/zip.c")
+target_include_directories(upstream SYSTEM PRIVATE
+    "${UPSTREAM}" "${UPSTREAM}/src" "${UPSTREAM}/include" "${UPSTREAM}/thirdparty")
+target_compile_options(upstream PRIVATE -O1 -ffp-contract=off)
+target_compile_definitions(upstream PRIVATE ggml_backend_graph_compute=loom_graph_compute)
+set_source_files_properties(upstream.cpp PROPERTIES COMPILE_DEFINITIONS
+    LOOM_SD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+target_link_libraries(upstream PRIVATE ggml)
+
+find_package(Threads REQUIRED)
+add_library(loom_sd MODULE abi.cpp graphs.cpp)
+set_target_properties(loom_sd PROPERTIES PREFIX "lib" SUFFIX ".so")
+target_compile_definitions(loom_sd PRIVATE LOOM_SD_UPSTREAM="${UPSTREAM_IDENTITY}")
+target_link_libraries(loom_sd PRIVATE upstream ggml Threads::Threads)
+
+# Export the ABI and nothing else, so that llama.cpp's ggml can share the process.
+if(APPLE)
+    target_link_options(loom_sd PRIVATE "LINKER:-exported_symbol,_loom_sd_*")
+else()
+    file(WRITE "${CMAKE_BINARY_DIR}/exports.map" "{ global: loom_sd_*; local: *; };\n")
+    target_link_options(loom_sd PRIVATE
+        "LINKER:--version-script=${CMAKE_BINARY_DIR}/exports.map" "LINKER:--no-undefined" -s)
+endif()

@@ -1,0 +1,51 @@
+// What the ABI needs of an engine. upstream.cpp provides it, and alone knows how.
+
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#pragma GCC visibility push(default)
+extern "C" {
+#include "loom_sd.h"
+}
+#pragma GCC visibility pop
+
+struct loom_sd_conditioning {
+    virtual ~loom_sd_conditioning() = default;
+    std::vector<loom_sd_bytes> parts;
+};
+
+namespace loom {
+
+struct Error : std::runtime_error {
+    Error(loom_sd_status status, const std::string &why) : runtime_error(why), status(status) {}
+    loom_sd_status status;
+};
+
+// Each method is documented with its function in loom_sd.h.
+struct Engine {
+    virtual ~Engine() = default;
+    virtual std::string topology() = 0;
+    virtual void adapt(loom_sd_lora *loras, int count) = 0;
+    virtual std::unique_ptr<loom_sd_conditioning> condition(const loom_sd_scene &scene) = 0;
+    virtual void schedule(const char *name, int steps, int width, int height, float *sigmas) = 0;
+    virtual void evaluate(const loom_sd_conditioning &conditioning, bool negative, float sigma,
+                          const float *latent, size_t count, float *output, float *scalings) = 0;
+    virtual void encode(const loom_sd_picture &picture, float *latent, size_t count) = 0;
+    virtual void decode(const float *latent, size_t count, int width, int height, float *image) = 0;
+    virtual void generate(const loom_sd_scene &scene, const loom_sd_request &request, float *latent,
+                          size_t count, uint8_t *pixels) = 0;
+};
+
+std::string probe();
+std::unique_ptr<Engine> open(const loom_sd_file *files, int count, const char *device, int threads,
+                             bool flash_attention);
+void noise(uint64_t seed, uint32_t index, float *noise, size_t count);
+
+// The errors that upstream has logged since this was last called.
+std::string take_complaints();
+
+}  // namespace loom

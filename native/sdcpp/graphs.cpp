@@ -1,0 +1,98 @@
+#include "graphs.hpp"
+
+#include <cstring>
+#include <utility>
+
+#include "engine.hpp"
+#include "ggml-backend.h"
+
+namespace loom {
+namespace {
+
+thread_local bool armed = false;
+thread_local std::function<void(ggml_cgraph *)> audience;
+
+void on_abort(const char *message) {
+    if (!armed) {
+        fprintf(stderr, "%s\n", message);
+        return;
+    }
+    const char *name = message;  // It starts with the path of a source file.
+    for (const char *at = message; *at && *at != ':'; ++at) {
+        if (*at == '/') name = at + 1;
+    }
+    throw Error(LOOM_SD_REJECTED, name);
+}
+
+bool is_input(const ggml_tensor *tensor) {
+    const ggml_tensor *root = tensor->view_src ? tensor->view_src : tensor;
+    return root->op == GGML_OP_NONE && root->buffer && ggml_is_contiguous(tensor) &&
+           ggml_backend_buffer_get_usage(root->buffer) != GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
+}
+
+// A token past the end of its embedding table is the one mismatch that no shape gives away.
+void require_rows(const ggml_tensor *table, const ggml_tensor *indices) {
+    if (!is_input(indices) || indices->type != GGML_TYPE_I32) return;
+    std::vector<int32_t> rows(ggml_nelements(indices));
+    ggml_backend_tensor_get(indices, rows.data(), 0, ggml_nbytes(indices));
+    for (int32_t row : rows) {
+        if (row < 0 || row >= table->ne[1]) {
+            throw Error(LOOM_SD_REJECTED, "token " + std::to_string(row) + " is outside a table of " +
+                                              std::to_string(table->ne[1]) + " embeddings");
+        }
+    }
+}
+
+}  // namespace
+
+Trap::Trap() {
+    ggml_set_abort_callback(on_abort);
+    armed = true;
+}
+
+Trap::~Trap() { armed = false; }
+
+Rehearsal::Rehearsal(std::function<void(ggml_cgraph *)> see) { audience = std::move(see); }
+
+Rehearsal::~Rehearsal() { audience = nullptr; }
+
+bool takes_scalar(ggml_cgraph *graph, float value) {
+    for (int i = 0; i < ggml_graph_n_nodes(graph); ++i) {
+        for (const ggml_tensor *source : ggml_graph_node(graph, i)->src) {
+            if (source && source->type == GGML_TYPE_F32 && ggml_is_scalar(source) && is_input(source)) {
+                float found;
+                ggml_backend_tensor_get(source, &found, 0, sizeof found);
+                if (found == value) return true;
+            }
+        }
+    }
+    return false;
+}
+
+}  // namespace loom
+
+extern "C" ggml_status loom_graph_compute(ggml_backend_t backend, ggml_cgraph *graph) {
+    using namespace loom;
+    for (int i = 0; i < ggml_graph_n_nodes(graph); ++i) {
+        const ggml_tensor *node = ggml_graph_node(graph, i);
+        if (node->op == GGML_OP_GET_ROWS) require_rows(node->src[0], node->src[1]);
+    }
+    if (audience) {
+        audience(graph);
+        ggml_tensor *result = ggml_graph_node(graph, -1);
+        std::vector<char> zeros(ggml_nbytes(result));
+        ggml_backend_tensor_set(result, zeros.data(), 0, zeros.size());
+        return GGML_STATUS_SUCCESS;
+    }
+    const bool was_armed = std::exchange(armed, false);
+    std::string failure;
+    try {
+        const ggml_status status = ggml_backend_graph_compute(backend, graph);
+        if (status != GGML_STATUS_SUCCESS) failure = ggml_status_to_string(status);
+    } catch (const std::exception &error) {
+        failure = std::string("exception: ") + error.what();
+    }
+    armed = was_armed;
+    if (!failure.empty()) throw Error(LOOM_SD_POISONED, "a computation broke off (" + failure + ")");
+    return GGML_STATUS_SUCCESS;
+}

@@ -1,0 +1,33 @@
+// The one door through which upstream's graphs reach ggml, and the trap for ggml's assertions.
+//
+// Upstream is compiled with ggml_backend_graph_compute renamed to loom_graph_compute.
+
+#pragma once
+
+#include <functional>
+
+#include "ggml.h"
+
+namespace loom {
+
+// While one lives, an assertion that fails on this thread outside a computation throws an Error
+// instead of ending the process. That is safe because upstream builds each graph afresh in an arena
+// which the next call discards. Inside a computation other threads are at work, and it is not.
+class Trap {
+public:
+    Trap();
+    ~Trap();
+};
+
+// While one lives, this thread's graphs are built, checked and shown to `see`, but not computed.
+// Their result is zeros.
+class Rehearsal {
+public:
+    explicit Rehearsal(std::function<void(ggml_cgraph *)> see = [](ggml_cgraph *) {});
+    ~Rehearsal();
+};
+
+// Whether a number is among a graph's scalar inputs.
+bool takes_scalar(ggml_cgraph *graph, float value);
+
+}  // namespace loom

@@ -1,0 +1,178 @@
+"""The image backend protocol: the primitives on which the loop builds everything else."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+from logit_loom.core import Identity, InvalidInput, Placement, checks
+from logit_loom.core.documents import Record
+from logit_loom.core.files import StrPath, as_path
+
+from .schedules import Schedule
+from .tensors import MAX_SIDE, Pixels, Tensor, require_pixel_limit
+
+Branch: TypeAlias = Literal["positive", "negative"]
+Shape: TypeAlias = tuple[int, int, int]
+
+
+class ImageTopology(Record, frozen=True, kw_only=True):
+    """The shape of a model, and what it takes."""
+
+    family: str
+    channels: int
+    """Of its latent."""
+    downscale: int
+    """The pixels to one side of a latent cell."""
+    multiple: int
+    """Each side of a picture is a multiple of this."""
+    size: int = 512
+    """The side of a picture whose plan gives none."""
+    flow: bool
+    """Whether a latent is ``(1 - sigma) * clean + sigma * noise``, or else lacks that 1 - sigma."""
+    text: bool = True
+    references: bool = False
+    inpainting: bool = False
+    """Whether the denoiser itself sees the source and the mask. Any model can inpaint without."""
+    distilled_guidance: bool = False
+    schedules: tuple[str, ...] = ()
+
+    @property
+    def direct_rgb(self) -> bool:
+        """Whether its latent is the picture itself."""
+        return (self.channels, self.downscale) == (3, 1)
+
+    def latent_shape(self, width: int, height: int, name: str = "the picture") -> Shape:
+        """Refuses a size that the model cannot take, and names the nearest that it can."""
+        require_pixel_limit(name, width, height)
+        if width % self.multiple or height % self.multiple:
+            raise InvalidInput(
+                f"{name} is {width}×{height}, and {self.family} takes multiples of {self.multiple};"
+                f" the nearest size is {self._nearest(width)}×{self._nearest(height)}"
+            )
+        return self.channels, height // self.downscale, width // self.downscale
+
+    def picture_size(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """The width and height of a latent's picture. Refuses a latent that is not this model's."""
+        channels, rows, columns = shape
+        if channels != self.channels:
+            raise InvalidInput(
+                f"the latent has {channels} channels and {self.family} {self.channels}"
+            )
+        size = columns * self.downscale, rows * self.downscale
+        self.latent_shape(*size, "the latent's picture")
+        return size
+
+    def _nearest(self, side: int) -> int:
+        count = (side + self.multiple // 2) // self.multiple
+        return min(max(count, 1), MAX_SIDE // self.multiple) * self.multiple
+
+
+class ImageModelInfo(Record, frozen=True):
+    """The facts about a loaded model."""
+
+    identity: Identity
+    """Its ``model`` is a digest over the components."""
+    placement: Placement
+    topology: ImageTopology
+    components: dict[str, str]
+    """The SHA-256 of each file, by its role."""
+    threads_matter: bool = True
+    """Whether the number of threads can change the bits."""
+
+
+@dataclass(frozen=True)
+class Lora:
+    """A LoRA file, for one request."""
+
+    path: StrPath
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", as_path(self.path).absolute())
+        object.__setattr__(self, "scale", checks.number("a LoRA's scale", self.scale, -100, 100))
+
+
+class Applied(NamedTuple):
+    """What became of a LoRA."""
+
+    tensors: int
+    """In its file."""
+    used: int
+
+
+class Scene(NamedTuple):
+    """All that a conditioning is made from."""
+
+    prompt: str
+    negative_prompt: str | None
+    """None where that branch is not wanted."""
+    width: int
+    height: int
+    distilled_guidance: float | None = None
+    references: tuple[Pixels, ...] = ()
+    source: Pixels | None = None
+    """Given, with the mask, only to a model whose topology says ``inpainting``."""
+    mask: Pixels | None = None
+
+
+class Conditioning(Protocol):
+    """An encoded scene. Only its own backend looks inside."""
+
+    @property
+    def digest(self) -> str:
+        """Of the encoders' outputs."""
+
+
+class Evaluation(NamedTuple):
+    """The predicted clean latent is ``output * c_out + latent * c_skip``, as in Karras et al."""
+
+    output: Tensor
+    """The denoiser's raw output, on which guidance is done."""
+    c_skip: float
+    c_out: float
+
+
+@runtime_checkable
+class ImageModel(Protocol):
+    """A loaded model. No call leaves anything behind that changes the result of another."""
+
+    @property
+    def info(self) -> ImageModelInfo: ...
+
+    def condition(self, scene: Scene) -> Conditioning: ...
+
+    def schedule(self, name: str | None, steps: int, width: int, height: int) -> Schedule:
+        """With no name, the model's own."""
+
+    def noise(self, shape: Shape, seed: int, index: int) -> Tensor:
+        """Unit normal noise, a function of its arguments. Index 0 is the engine's usual start."""
+
+    def evaluate(
+        self, latent: Tensor, sigma: float, conditioning: Conditioning, branch: Branch
+    ) -> Evaluation:
+        """Run the denoiser once."""
+
+    def encode(self, pixels: Pixels) -> Tensor:
+        """A picture's latent, with no random draw."""
+
+    def decode(self, latent: Tensor) -> Tensor:
+        """A latent's picture, as [3, row, column] and nominally from 0 to 1."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Adaptable(Protocol):
+    """A model that takes LoRAs."""
+
+    def adapt(self, loras: Sequence[Lora]) -> Sequence[Applied]:
+        """Replace the stack. An empty one, like a failure, gives back the model's own bits."""
+
+
+def thread_count(threads: int | None) -> int:
+    """What a backend makes of ``threads``: by default up to 4 processors, or half of many."""
+    if threads is not None:
+        return checks.integer("threads", threads, 1, 512)
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(min(usable or 1, 4), min((usable or 1) // 2, 64))

@@ -1,0 +1,133 @@
+"""Pictures as people save them, turned into upright 8-bit arrays; and what is done to those."""
+
+import io
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TypeAlias
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from logit_loom.core import InvalidInput, LoomError, checks
+from logit_loom.core.files import StrPath, reading
+
+from .tensors import MAX_PIXELS, Pixels, Tensor, require_pixel_limit
+
+Picture: TypeAlias = StrPath | bytes | Image.Image | np.ndarray
+"""A file, its bytes, a PIL image, or an array of bytes as [row, column(, channel)]."""
+
+# Not all that Pillow reads: for some formats it would start another program.
+_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
+
+
+def read_rgb(name: str, picture: Picture) -> Pixels:
+    """What shows when the picture lies upright on white."""
+    return _frozen(_lying_on(255, _read(name, picture, "RGBA")))
+
+
+def read_mask(name: str, picture: Picture) -> Pixels:
+    """What shows in grey when it lies upright on black: 255 repaints, and 0 protects."""
+    return _frozen(_lying_on(0, _read(name, picture, "LA"))[..., 0])
+
+
+def blend(under: Pixels, over: Pixels, mask: Pixels) -> Pixels:
+    """``over`` where the mask is 255 and ``under`` where it is 0; between, rounded to nearest."""
+    weight = mask[..., None].astype(np.uint16)
+    return np.asarray((over * weight + under * (255 - weight) + 127) // 255, np.uint8)
+
+
+def latent_mask(mask: Pixels, downscale: int) -> Tensor:
+    """Each cell takes its strongest pixel, so that no line is too thin to survive."""
+    rows, columns = mask.shape
+    cells = mask.reshape(rows // downscale, downscale, columns // downscale, downscale)
+    return np.asarray(cells.max(axis=(1, 3))[None] / 255, np.float32)
+
+
+def extend(
+    source: Pixels, mask: Pixels | None, margins: tuple[int, int, int, int]
+) -> tuple[Pixels, Pixels]:
+    """A canvas whose margins repeat the source's edge, and a mask that repaints them."""
+    left, top, right, bottom = margins
+    rows, columns, _ = source.shape
+    require_pixel_limit("the source with its margins", left + columns + right, top + rows + bottom)
+    widths = (top, bottom), (left, right)
+    inside = np.zeros((rows, columns), np.uint8) if mask is None else mask
+    canvas = np.pad(source, (*widths, (0, 0)), mode="edge")
+    return _frozen(canvas), _frozen(np.pad(inside, widths, constant_values=255))
+
+
+def quantise(image: Tensor) -> Pixels:
+    scaled = np.clip(image, 0, 1) * np.float32(255) + np.float32(0.5)
+    return np.ascontiguousarray(scaled.astype(np.uint8).transpose(1, 2, 0))
+
+
+@contextmanager
+def opened(name: str, picture: Picture) -> Iterator[Image.Image]:
+    """A picture of a size within the limit. Its pixels are not yet decoded."""
+    with ExitStack() as stack:
+        try:
+            if isinstance(picture, np.ndarray):
+                image = _from_array(name, picture)
+            elif isinstance(picture, Image.Image):
+                image = picture
+            else:
+                if isinstance(picture, bytes | bytearray | memoryview):
+                    file: io.BufferedIOBase = io.BytesIO(picture)
+                else:
+                    with reading(picture) as path:
+                        name, file = f"{name} {path}", stack.enter_context(path.open("rb"))
+                Image.init()
+                image = Image.open(file, formats=[f for f in _FORMATS if f in Image.OPEN])  # type: ignore[arg-type]
+            require_pixel_limit(name, *image.size)
+            yield image
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            raise InvalidInput(f"{name} is over the limit of {MAX_PIXELS} pixels") from None
+        except UnidentifiedImageError:
+            raise InvalidInput(f"{name} is none of {', '.join(_FORMATS)}") from None
+        except (LoomError, MemoryError):
+            raise
+        except Exception as error:  # Pillow's decoders raise a dozen kinds.
+            raise InvalidInput(f"{name} cannot be read: {error}") from error
+
+
+def _read(name: str, picture: Picture, mode: str) -> Pixels:
+    with opened(name, picture) as image:
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode == "F":
+            raise ValueError("floating-point pixels have no agreed range; save 8 or 16 bits")
+        if upright.mode.startswith("I"):
+            upright = _from_16_bits(upright)
+        return np.asarray(upright.convert("RGBA").convert(mode))
+
+
+def _lying_on(ground: int, layer: Pixels) -> Pixels:
+    colour, alpha = layer[..., :-1], layer[..., -1]
+    return colour if alpha.min() == 255 else blend(np.full(1, ground, np.uint8), colour, alpha)
+
+
+def _from_16_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns nearly everything white."""
+    values = np.asarray(image).astype(np.int32)
+    if values.min() < 0 or values.max() > 65535:
+        raise ValueError("its values do not fit 16 bits")
+    alpha = np.where(values == image.info.get("transparency"), 0, 255)
+    return Image.fromarray(np.dstack([(values + 128) // 257, alpha]).astype(np.uint8))
+
+
+def _from_array(name: str, array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    grey = array.ndim == 2 and array.dtype in (np.bool_, np.uint8, np.uint16)
+    if not grey and not (array.ndim == 3 and array.shape[2] <= 4 and array.dtype == np.uint8):
+        raise InvalidInput(
+            f"{name} must be uint8, [row, column] or [row, column, channel], not "
+            f"{array.dtype} of the shape {checks.show(array.shape)}"
+        )
+    require_pixel_limit(name, array.shape[1], array.shape[0])
+    return Image.fromarray(array)
+
+
+def _frozen(pixels: Pixels) -> Pixels:
+    pixels = np.ascontiguousarray(pixels)
+    pixels.flags.writeable = False
+    return pixels

@@ -1,0 +1,101 @@
+"""The record of a picture. It says what ran, and never judges the result."""
+
+from typing import Literal, TypeAlias
+
+from logit_loom.core import Identity, Placement, StageRecord, checks
+from logit_loom.core.documents import Document, Record
+
+from .plans import ImagePlan
+from .schedules import MAX_STEPS, Schedule
+
+Finish: TypeAlias = Literal["complete", "stop", "cancelled", "error"]
+
+
+class LoraRecord(Record, frozen=True):
+    sha256: str
+    scale: float
+    tensors: int
+    """How many of the file's tensors were put to use."""
+
+
+class InputRecord(Record, frozen=True):
+    """The digests of a request's pictures, as the loop saw them, and its LoRAs."""
+
+    source: str | None = None
+    mask: str | None = None
+    references: tuple[str, ...] = ()
+    loras: tuple[LoraRecord, ...] = ()
+
+
+class Leg(Record, frozen=True, kw_only=True):
+    """A stretch of steps under one plan. A call runs one, and ``vary`` adds an empty one."""
+
+    plan: ImagePlan
+    start: int
+    end: int
+    noise: float = 0.0
+    """The share of the latent's noise that was renewed at the start."""
+    interventions: tuple[StageRecord, ...] = ()
+    checkpoint: str | None = None
+    """The digest of the checkpoint that it started from."""
+
+    def __post_init__(self) -> None:
+        self._check("start", checks.integer, 0, MAX_STEPS)
+        self._check("end", checks.integer, self.start, MAX_STEPS)
+        self._check("noise", checks.number, 0, 1)
+
+
+class Timings(Record, frozen=True):
+    """In seconds."""
+
+    total: float = 0.0
+    condition: float = 0.0
+    """0 where an earlier encoding of the prompt was used again."""
+    steps: tuple[float, ...] = ()
+    decode: float = 0.0
+
+
+class ImageReceipt(Document, frozen=True, kw_only=True):
+    """Everything that went into one picture, and what came out."""
+
+    FORMAT = "logit-loom/image-receipt"
+    OUTSIDE_DIGEST = ("seconds",)
+
+    identity: Identity
+    components: dict[str, str]
+    placement: Placement
+    plan: ImagePlan
+    inputs: InputRecord
+    schedule: Schedule
+    """With a source, only the part that its strength leaves."""
+    conditioning: str | None
+    """The digest of the encoders' outputs. None if no step needed them."""
+    lineage: tuple[Leg, ...] = ()
+    """All that led to the checkpoint that this call resumed."""
+    checkpoint: str | None = None
+    """That checkpoint's digest."""
+    start: int
+    """The steps that were done before this call."""
+    steps: int
+    """The steps that this call really ran."""
+    evaluations: int
+    """Its runs of the denoiser."""
+    interventions: tuple[StageRecord, ...] = ()
+    observers: tuple[StageRecord, ...] = ()
+    finish: Finish
+    latent: str
+    pixels: str | None
+    """None unless the run is complete."""
+    seconds: Timings
+
+    @property
+    def legs(self) -> tuple[Leg, ...]:
+        """The lineage and this call: the whole way from the first noise."""
+        own = Leg(
+            plan=self.plan,
+            start=self.start,
+            end=self.start + self.steps,
+            interventions=self.interventions,
+            checkpoint=self.checkpoint,
+        )
+        return *self.lineage, own

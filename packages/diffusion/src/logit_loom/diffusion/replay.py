@@ -1,0 +1,56 @@
+"""Running a receipt again."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from logit_loom.core import InvalidInput, StageRecord
+
+from .generation import ImageGeneration
+from .interventions import rebuild
+from .receipts import ImageReceipt, Leg
+from .stages import Callback, ImageStage, as_stages
+
+
+@dataclass(frozen=True)
+class ImageReplay:
+    """The outcome of running a receipt again. It is true if every bit was the same."""
+
+    generation: ImageGeneration
+    difference: str | None
+    """The first of "schedule", "conditioning", "latent" and "pixels" that came out otherwise."""
+
+    def __bool__(self) -> bool:
+        return self.difference is None
+
+
+def first_difference(expected: ImageReceipt, actual: ImageReceipt) -> str | None:
+    for name in ("schedule", "conditioning", "latent", "pixels"):
+        theirs, ours = getattr(expected, name), getattr(actual, name)
+        if theirs != ours and None not in (theirs, ours):
+            return name
+    return None
+
+
+def stages_for(legs: Iterable[Leg], offered: Iterable[Callback]) -> list[tuple[ImageStage, ...]]:
+    """Each leg's interventions: rebuilt, or found among those offered by id, or else by name."""
+    pool = as_stages("interventions", offered)
+    used: set[ImageStage] = set()
+
+    def find(record: StageRecord) -> ImageStage:
+        fitting = [s for s in pool if s.id == record.id and (s.id or s.name == record.name)]
+        # Several of one name, as lambdas are, are taken in the order in which they were offered.
+        if fitting:
+            used.add(stage := min(fitting, key=used.__contains__))
+            return stage
+        if record.plan:
+            return rebuild(record.plan)
+        known_as = f"the id {record.id}" if record.id else "no id"
+        raise InvalidInput(
+            f"the receipt's intervention {record.name} ({known_as}) is code; pass it again in "
+            "interventions="
+        )
+
+    found = [tuple(find(r) for r in leg.interventions if r.calls) for leg in legs]
+    if unused := [stage.name for stage in pool if stage not in used]:
+        raise InvalidInput(f"the receipt has no use for the intervention {unused[0]}")
+    return found

@@ -1,0 +1,49 @@
+"""Noise levels."""
+
+import math
+from collections.abc import Iterable
+from itertools import pairwise
+
+import numpy as np
+
+from logit_loom.core import InvalidInput, checks
+from logit_loom.core.documents import Record
+
+MAX_STEPS = 1000
+MAX_SIGMA = 1e6
+
+
+def check_sigmas(name: str, value: Iterable[object]) -> tuple[float, ...]:
+    """The levels as the float32 values that the loop will use."""
+    given = checks.sequence(name, value, MAX_STEPS + 1)
+    sigmas = tuple(float(np.float32(checks.number("a sigma", s, 0, MAX_SIGMA))) for s in given)
+    if not sigmas or sigmas[-1] != 0:
+        raise InvalidInput(f"{name} must end with 0; to end a run early, use stop_after")
+    for step, (before, after) in enumerate(pairwise(sigmas), 1):
+        if after >= before:
+            raise InvalidInput(
+                f"{name} must fall at every step, and step {step} goes from {before:g} to {after:g}"
+            )
+    return sigmas
+
+
+class Schedule(Record, frozen=True):
+    """The noise level before the first step, and after each."""
+
+    sigmas: tuple[float, ...]
+    spread: float | None = None
+    """The deviation of a start from pure noise, where the model wants another than the first."""
+
+    def __post_init__(self) -> None:
+        self._check("sigmas", check_sigmas)
+        if self.spread is not None:
+            self._check("spread", checks.number, 0, 2 * MAX_SIGMA)
+
+    @property
+    def steps(self) -> int:
+        return len(self.sigmas) - 1
+
+    def tail(self, strength: float) -> "Schedule":
+        """The last ``floor(strength * steps)`` steps, for a start from a picture."""
+        kept = math.floor(strength * self.steps + 1e-9)  # 0.29 * 100 is 28.999999999999996.
+        return Schedule(self.sigmas[self.steps - kept :])

@@ -1,0 +1,137 @@
+"""The caller's code in the loop: interventions, which change the latent, and observers."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from logit_loom.core import CallbackError, InvalidInput, StageRecord, checks
+from logit_loom.core.documents import Document
+
+from .schedules import MAX_STEPS
+from .tensors import Tensor, tensor
+
+MAX_STAGES = 1024
+
+
+@dataclass
+class ImageStep:
+    """A step that has just been computed."""
+
+    number: int
+    """Counted from 1, so it is also the number of steps done."""
+    sigmas: tuple[float, ...]
+    """The whole schedule. This step went from ``sigmas[number - 1]`` to ``sigmas[number]``."""
+    latent: Tensor
+    """An intervention's own copy to edit. For an observer it is read-only."""
+    denoised: Tensor
+    """This step's prediction of the clean latent. Read-only."""
+    _render: Callable[[Tensor], Image.Image] = field(repr=False)
+
+    @property
+    def total(self) -> int:
+        return len(self.sigmas) - 1
+
+    @property
+    def sigma(self) -> float:
+        """The noise level of ``latent``."""
+        return self.sigmas[self.number]
+
+    def preview(self) -> Image.Image:
+        """The picture of ``denoised``. The first call for a step costs one decode."""
+        return self._preview.copy()
+
+    @cached_property
+    def _preview(self) -> Image.Image:
+        return self._render(self.denoised)
+
+
+Callback: TypeAlias = Callable[[ImageStep], object]
+
+
+class ReadyMade(Document, frozen=True):
+    """An intervention that is all data, so that a receipt can hold it whole."""
+
+
+class ImageStage:
+    """A function with an identity, by which a receipt knows it and a replay asks for it.
+
+    Give an ``id`` that changes whenever the function's behaviour does. A plain function works
+    anywhere that a stage does, and is known by its name alone.
+    """
+
+    def __init__(self, function: Callback, *, id: str | None = None, name: str | None = None):
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise InvalidInput(f"a stage must be a plain function, not {checks.show(function)}")
+        if name is None:
+            name = getattr(function, "__name__", type(function).__name__)
+        if id is None and isinstance(function, ReadyMade):
+            id = function.digest
+        self.function = function
+        self.name = _label("name", name)
+        self.id = None if id is None else _label("id", id)
+
+    def __call__(self, step: ImageStep) -> object:
+        return self.function(step)
+
+    def record(self, calls: int, *, stopped: bool = False) -> StageRecord:
+        plan = self.function.to_dict() if isinstance(self.function, ReadyMade) else None
+        return StageRecord(self.name, self.id, calls, MAX_STEPS, stopped=stopped, plan=plan)
+
+
+def _label(what: str, value: object) -> str:
+    text = checks.instance(f"a stage's {what}", value, str)
+    if not 0 < len(checks.utf8(what, text)) <= 1024:
+        raise InvalidInput(f"a stage's {what} must have 1 to 1024 bytes, not {checks.show(text)}")
+    return text
+
+
+def as_stages(name: str, callbacks: Iterable[Callback]) -> tuple[ImageStage, ...]:
+    given = checks.sequence(name, callbacks, MAX_STAGES)
+    return tuple(item if isinstance(item, ImageStage) else ImageStage(item) for item in given)
+
+
+def intervene(stages: tuple[ImageStage, ...], step: ImageStep) -> Tensor:
+    """The latent after each stage in turn. The step's own stays as it is."""
+    latent = step.latent
+    for place, stage in enumerate(stages):
+        who = f"intervention {place} ({stage.name})"
+        own = ImageStep(step.number, step.sigmas, latent.copy(), step.denoised, step._render)
+        returned = _call(stage, who, own)
+        try:
+            edited = own.latent if returned is None else returned
+            latent = tensor("its latent", edited, latent.shape)  # type: ignore[arg-type]
+        except InvalidInput as error:
+            raise CallbackError(f"{who} failed at step {step.number}: {error}") from None
+    return latent
+
+
+def observe(stages: tuple[ImageStage, ...], step: ImageStep) -> set[int]:
+    """The places of those that returned True. An error waits until all have seen the step."""
+    stopping, errors = set(), []
+    for place, stage in enumerate(stages):
+        try:
+            answer = _call(stage, f"observer {place} ({stage.name})", step)
+        except CallbackError as error:
+            errors.append(error)
+        else:
+            if answer is True or answer is np.True_:
+                stopping.add(place)
+    if errors:
+        for later in errors[1:]:
+            errors[0].add_note(f"At the same step, {later}")
+        raise errors[0]
+    return stopping
+
+
+def _call(stage: ImageStage, who: str, step: ImageStep) -> object:
+    number = step.number
+    try:
+        return stage(step)
+    except Exception as error:
+        what = f"{type(error).__name__}: {error}"
+        raise CallbackError(f"{who} raised at step {number}: {what}") from error
