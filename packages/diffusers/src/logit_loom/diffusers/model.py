@@ -1,0 +1,207 @@
+"""A model on diffusers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib import metadata
+from typing import Self
+
+import numpy as np
+import torch
+
+from logit_loom.core import (
+    BackendError,
+    Closed,
+    Identity,
+    InvalidInput,
+    LoomError,
+    Placement,
+    Unsupported,
+    checks,
+    digest,
+)
+from logit_loom.core.files import StrPath
+from logit_loom.diffusion import (
+    Applied,
+    Conditioning,
+    Evaluation,
+    ImageModelInfo,
+    Lora,
+    Scene,
+    Schedule,
+)
+from logit_loom.diffusion.backend import Branch, Shape, thread_count
+from logit_loom.diffusion.tensors import Pixels, Tensor, array_digest, check_pixels, tensor
+
+from .families import FAMILIES, Embedding, Family
+from .folder import Folder
+from .loras import attach
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class _Conditioning:
+    def __init__(self, branches: dict[str, Embedding]) -> None:
+        self.branches = branches
+        hashes = {
+            name: [array_digest(_array(t)) for t in parts] for name, parts in branches.items()
+        }
+        self.digest = digest("logit-loom/diffusers-conditioning/1", hashes)
+
+
+class Diffusers:
+    """An ``ImageModel``. The loop's own arithmetic stays float32 whatever the weights' type."""
+
+    @classmethod
+    def load(
+        cls,
+        path: StrPath,
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        dtype: str = "float32",
+        variant: str | None = None,
+    ) -> Self:
+        """Load a pipeline's folder. ``variant`` picks weights with a name like ``*.fp16.*``."""
+        threads, kind = thread_count(threads), _DTYPES[checks.one_of("dtype", dtype, _DTYPES)]
+        folder = Folder(path, _device(device), kind, variant)
+        name = folder.index.get("_class_name")
+        if not isinstance(name, str) or name not in FAMILIES:
+            raise Unsupported(
+                f"{folder.path} holds a {checks.show(name)}, and this backend runs only "
+                f"{', '.join(FAMILIES)}. A repository's own code is never run"
+            )
+        with _reporting(InvalidInput, f"cannot load {folder.path}"):
+            return cls(FAMILIES[name](folder), folder, threads)
+
+    def __init__(self, family: Family, folder: Folder, threads: int) -> None:
+        self._family: Family | None = family
+        self._device, self._loras = folder.device, ExitStack()
+        libraries = [metadata.version(name) for name in ("torch", "transformers")]
+        processor = torch.backends.cpu.get_cpu_capability()
+        if folder.device.type == "cuda":
+            processor = torch.cuda.get_device_name(folder.device)
+        components = dict(sorted(folder.hashes.items()))
+        self.info = ImageModelInfo(
+            Identity(
+                model=digest("logit-loom/components/1", components),
+                backend="diffusers",
+                engine=f"diffusers {metadata.version('diffusers')}",
+                build=digest(
+                    "logit-loom/diffusers-build/1", [*libraries, processor, str(folder.dtype)]
+                ),
+            ),
+            Placement((str(folder.device),), threads),
+            family.topology,
+            components,
+        )
+
+    def adapt(self, loras: Sequence[Lora]) -> list[Applied]:
+        self._loras.close()
+        with (
+            self._running("a LoRA does not fit this model", InvalidInput) as family,
+            ExitStack() as hooks,
+        ):
+            applied = [attach(family, lora, hooks.callback) for lora in loras]
+            self._loras = hooks.pop_all()
+        return applied
+
+    def condition(self, scene: Scene) -> Conditioning:
+        with self._running("cannot encode the prompt") as family:
+            beside = self._hole(family, scene) if family.topology.inpainting else ()
+            prompts = {"positive": scene.prompt, "negative": scene.negative_prompt}
+            wanted = {branch: text for branch, text in prompts.items() if text is not None}
+            return _Conditioning({b: (*family.embed(text), *beside) for b, text in wanted.items()})
+
+    def schedule(self, name: str | None, steps: int, width: int, height: int) -> Schedule:
+        failure = f"the {name or 'default'} schedule of {steps} steps does not suit this model"
+        with self._running(failure, Unsupported) as family:
+            try:
+                return family.schedule(name, steps, width, height)
+            except InvalidInput as error:
+                raise Unsupported(f"{failure}: {error}") from None
+
+    def noise(self, shape: Shape, seed: int, index: int) -> Tensor:
+        """Index 0 is what a pipeline draws from ``torch.manual_seed(seed)`` on the CPU."""
+        if index or seed >= 2**32:  # The generator would drop a seed's high bits.
+            seed = int(digest("logit-loom/diffusers-noise/1", [seed, index])[:8], 16)
+        generator = torch.Generator().manual_seed(seed)
+        return _array(torch.randn(shape, generator=generator, dtype=torch.float32))
+
+    def evaluate(
+        self, latent: Tensor, sigma: float, conditioning: Conditioning, branch: Branch
+    ) -> Evaluation:
+        branches = checks.instance("conditioning", conditioning, _Conditioning).branches
+        embedding = branches[checks.one_of("branch", branch, branches)]
+        with self._running("the denoiser did not run") as family:
+            output, c_skip, c_out = family.evaluate(self._batch(latent), sigma, embedding)
+            return Evaluation(_array(output[0]), c_skip, c_out)
+
+    def encode(self, pixels: Pixels) -> Tensor:
+        with self._running("the VAE did not run") as family:
+            return _array(family.encode(self._picture(pixels))[0])
+
+    def decode(self, latent: Tensor) -> Tensor:
+        with self._running("the VAE did not run") as family:
+            return _array(family.decode(self._batch(latent))[0].float() / 2 + 0.5)
+
+    def close(self) -> None:
+        self._loras.close()
+        self._family = None
+
+    def _hole(self, family: Family, scene: Scene) -> Embedding:
+        """What an inpainting UNet sees beside the latent: the mask, and all that it protects."""
+        size = scene.height, scene.width
+        mask = np.full(size, 255, np.uint8) if scene.mask is None else scene.mask
+        source = np.zeros((*size, 3), np.uint8) if scene.source is None else scene.source
+        hole = self._batch((mask[None] > 0).astype(np.float32))
+        cells = torch.nn.functional.max_pool2d(hole, family.topology.downscale)
+        return cells, family.encode(self._picture(source) * (1 - hole)).float()
+
+    def _batch(self, latent: Tensor) -> torch.Tensor:
+        return torch.tensor(tensor("the latent", latent), device=self._device)[None]
+
+    def _picture(self, pixels: Pixels) -> torch.Tensor:
+        planes = check_pixels("a picture", pixels).transpose(2, 0, 1)
+        return self._batch(planes.astype(np.float32) / np.float32(255)) * 2 - 1
+
+    @contextmanager
+    def _running(self, failure: str, kind: type[LoomError] = BackendError) -> Iterator[Family]:
+        if self._family is None:
+            raise Closed("this model is closed")
+        usual = torch.get_num_threads()
+        torch.set_num_threads(self.info.placement.threads)
+        try:
+            with _reporting(kind, failure), torch.inference_mode():
+                yield self._family
+        finally:
+            torch.set_num_threads(usual)
+
+
+@contextmanager
+def _reporting(kind: type[LoomError], failure: str) -> Iterator[None]:
+    try:
+        yield
+    except LoomError:
+        raise
+    except Exception as error:  # Three libraries, each with many kinds.
+        reason = " ".join(str(error).split())[:400]
+        raise kind(f"{failure}: {type(error).__name__}: {reason}") from error
+
+
+def _array(values: torch.Tensor) -> Tensor:
+    return np.asarray(values.to("cpu", torch.float32).contiguous().numpy())
+
+
+def _device(wanted: str) -> torch.device:
+    gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    gpus += ["mps"] if torch.backends.mps.is_available() else []
+    name = checks.instance("device", wanted, str).lower().replace("metal", "mps")
+    choices = {"auto": [*gpus, "cpu"], "gpu": gpus}.get(name)
+    if choices is None:
+        choices = [device for device in (*gpus, "cpu") if device in (name, f"{name}:0")]
+    if not choices:
+        raise Unsupported(
+            f"the device {wanted!r} is not available: this build of torch has "
+            f'{", ".join([*gpus, "cpu"])}. Install one for your GPU, or choose device="cpu"'
+        )
+    return torch.device(choices[0])

@@ -1,0 +1,71 @@
+"""Python values as the shim's arguments."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from logit_loom.core import InvalidInput
+from logit_loom.diffusion import ImageTopology, Lora, Scene
+from logit_loom.diffusion.plans import check_prompt
+from logit_loom.diffusion.tensors import Pixels, Tensor, check_pixels
+
+from .library import library
+
+
+class Arguments:
+    """Keeps alive, for as long as it lives itself, whatever the structures it made point to."""
+
+    def __init__(self) -> None:
+        self._ffi = library().ffi
+        self._held: list[Any] = []
+
+    def text(self, text: str | bytes | None) -> Any:
+        if text is None:
+            return self._ffi.NULL
+        return self._new("char[]", text.encode() if isinstance(text, str) else text)
+
+    def floats(self, array: Tensor) -> Any:
+        return self._ffi.from_buffer("float[]", array)
+
+    def picture(self, pixels: Pixels | None, channels: int) -> Any:
+        if pixels is None:
+            return self._new("loom_sd_picture *", None)
+        pixels = np.ascontiguousarray(check_pixels("a picture", pixels, channels))
+        self._held.append(data := self._ffi.from_buffer("uint8_t[]", pixels))
+        return self._new("loom_sd_picture *", (pixels.shape[1], pixels.shape[0], data))
+
+    def loras(self, loras: Sequence[Lora]) -> Any:
+        stack = [{"path": self.text(os.fsencode(lora.path)), "scale": lora.scale} for lora in loras]
+        return self._new("loom_sd_lora[]", stack)
+
+    def scene(self, scene: Scene, topology: ImageTopology) -> Any:
+        topology.latent_shape(scene.width, scene.height)
+        references = [self.picture(picture, 3)[0] for picture in scene.references]
+        for reference in references:
+            topology.latent_shape(reference.width, reference.height, "a reference")
+        source, mask = self.picture(scene.source, 3)[0], self.picture(scene.mask, 1)[0]
+        if any(
+            p.pixels and (p.width, p.height) != (scene.width, scene.height) for p in (source, mask)
+        ):
+            raise InvalidInput("the source and the mask must be of the scene's size")
+        negative, guidance = scene.negative_prompt, scene.distilled_guidance
+        fields = {
+            "prompt": self.text(check_prompt("prompt", scene.prompt)),
+            "negative_prompt": self.text(negative and check_prompt("negative_prompt", negative)),
+            "width": scene.width,
+            "height": scene.height,
+            "distilled_guidance": self._ffi.NULL
+            if guidance is None
+            else self._new("float *", guidance),
+            "source": source,
+            "mask": mask,
+            "references": self._new("loom_sd_picture[]", references),
+            "reference_count": len(references),
+        }
+        return self._new("loom_sd_scene *", fields)
+
+    def _new(self, kind: str, value: object) -> Any:
+        self._held.append(made := self._ffi.new(kind, value))
+        return made

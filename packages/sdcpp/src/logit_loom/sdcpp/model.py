@@ -1,0 +1,259 @@
+"""A model on stable-diffusion.cpp."""
+
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from logit_loom.core import (
+    Busy,
+    Closed,
+    Identity,
+    InvalidInput,
+    Placement,
+    Unsupported,
+    checks,
+    digest,
+    file_digest,
+)
+from logit_loom.core.files import StrPath
+from logit_loom.diffusion import (
+    Applied,
+    Conditioning,
+    Evaluation,
+    ImageModelInfo,
+    ImagePlan,
+    ImageTopology,
+    Lora,
+    Scene,
+    Schedule,
+)
+from logit_loom.diffusion.backend import Branch, Shape, thread_count
+from logit_loom.diffusion.plans import MAX_SEED
+from logit_loom.diffusion.schedules import MAX_SIGMA, MAX_STEPS
+from logit_loom.diffusion.tensors import Pixels, Tensor, tensor
+
+from . import pin
+from .arguments import Arguments
+from .components import gather, require_weights
+from .library import UnknownFamily, library
+from .probing import probe
+from .trial import require_survival
+
+_SAMPLERS = {"euler": "euler", "euler_a": "euler_a", "dpmpp_2m": "dpm++2m"}
+
+
+class _Conditioning:
+    def __init__(self, handle: Any) -> None:
+        ffi, lib = library().ffi, library().lib
+        self.handle = ffi.gc(handle, lib.loom_sd_conditioning_free)
+        parts = lib.loom_sd_conditioning_parts(handle, count := ffi.new("int32_t *"))
+        hashes = [
+            hashlib.sha256(ffi.buffer(p.data, p.size)).hexdigest() for p in parts[0 : count[0]]
+        ]
+        self.digest = digest("logit-loom/sdcpp-conditioning/1", hashes)
+
+
+class Sdcpp:
+    """An ``ImageModel``. It checks every argument, so it is safe to call directly too."""
+
+    @classmethod
+    def load(
+        cls,
+        path: StrPath,
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        flash_attention: bool = False,
+        **components: StrPath | None,
+    ) -> Self:
+        """Load a whole checkpoint or a denoiser alone, as safetensors or GGUF.
+
+        Other components go by role: ``vae``, ``tae``, ``clip_l``, ``clip_g``, ``t5xxl``, ``llm``
+        and ``llm_vision``. Files that this build has not seen are first tried in a child process.
+        """
+        flash = checks.instance("flash_attention", flash_attention, bool)
+        options = probe().device(device).name, thread_count(threads), flash
+        files = gather(path, components)
+        require_survival(files, *options)
+        return cls(files, *options)
+
+    def __init__(self, files: dict[str, Path], device: str, threads: int, flash: bool) -> None:
+        self._library, self._lock, build = library(), threading.Lock(), probe()
+        ffi, lib, held = self._library.ffi, self._library.lib, Arguments()
+        components = {role: file_digest(path) for role, path in files.items()}
+        listed = [(held.text(role), held.text(os.fsencode(path))) for role, path in files.items()]
+        given = listed, len(listed), device.encode(), threads, flash
+        try:
+            opened = ffi.new("loom_sd_engine **")
+            self._library.call("open", f"cannot load {files['model']} on {device}", *given, opened)
+        except UnknownFamily:
+            raise Unsupported(
+                f"{files['model']} is of no model family that this build of stable-diffusion.cpp "
+                "has, or lacks the text encoder that tells which. The build has "
+                f"{', '.join(build.families)}. Its source predates MiniT2I and Krea 2; the "
+                "diffusers backend runs Krea 2"
+            ) from None
+        self._handle = ffi.gc(opened[0], lib.loom_sd_close)
+        facts = json.loads(self._library.json("topology", "cannot read the model", self._handle))
+        self.info = ImageModelInfo(
+            Identity(
+                model=digest("logit-loom/components/1", components),
+                backend="sdcpp",
+                engine=f"stable-diffusion.cpp of {pin.PACKAGE} {pin.VERSION}",
+                build=digest(
+                    "logit-loom/sdcpp-build/1",
+                    [build.upstream, build.compiler, build.features, flash],
+                ),
+            ),
+            Placement((device.lower(),), threads),
+            ImageTopology(**facts, schedules=build.schedules),
+            components,
+            threads_matter=False,
+        )
+
+    def adapt(self, loras: Sequence[Lora]) -> list[Applied]:
+        held, names = Arguments(), ", ".join(str(lora.path) for lora in loras)
+        self._call("adapt", "cannot drop the LoRAs", self._library.ffi.NULL, 0)
+        for lora in loras:
+            require_weights(lora.path)
+        stack = held.loras(loras)
+        self._call("adapt", f"the LoRA {names} does not fit this model", stack, len(loras))
+        return [Applied(lora.tensors, lora.applied) for lora in stack]
+
+    def condition(self, scene: Scene) -> Conditioning:
+        held, made = Arguments(), self._library.ffi.new("loom_sd_conditioning **")
+        failure = (
+            "cannot encode the prompt (is it very long, or a weight like (word:1.2) malformed?)"
+        )
+        self._call("condition", failure, held.scene(scene, self.info.topology), made)
+        return _Conditioning(made[0])
+
+    def schedule(self, name: str | None, steps: int, width: int, height: int) -> Schedule:
+        self.info.topology.latent_shape(width, height)
+        sigmas = np.empty(checks.integer("steps", steps, 1, MAX_STEPS) + 1, np.float32)
+        held, failure = Arguments(), f"the {name or 'default'} schedule of {steps} steps"
+        chosen = None if name is None else checks.one_of("schedule", name, probe().schedules)
+        self._call(
+            "schedule", failure, held.text(chosen), steps, width, height, held.floats(sigmas)
+        )
+        try:
+            schedule = Schedule(tuple(sigmas.tolist()))
+            if self.info.topology.flow:
+                checks.number("the first sigma", schedule.sigmas[0], 0, 1.0001)
+        except InvalidInput as error:
+            raise Unsupported(f"{failure} does not suit this model: {error}") from None
+        return schedule
+
+    def noise(self, shape: Shape, seed: int, index: int) -> Tensor:
+        address = (
+            checks.integer("seed", seed, 0, MAX_SEED),
+            checks.integer("index", index, 0, 2**20),
+        )
+        noise = np.empty(shape, np.float32)
+        self._library.call("noise", "no noise", *address, Arguments().floats(noise), noise.size)
+        return noise
+
+    def evaluate(
+        self, latent: Tensor, sigma: float, conditioning: Conditioning, branch: Branch
+    ) -> Evaluation:
+        held, latent = Arguments(), tensor("the latent", latent)
+        output, scalings = np.empty_like(latent), np.empty(2, np.float32)
+        self._call(
+            "evaluate",
+            "the denoiser did not run",
+            checks.instance("conditioning", conditioning, _Conditioning).handle,
+            checks.one_of("branch", branch, ("positive", "negative")) == "negative",
+            checks.number("sigma", sigma, 0, MAX_SIGMA),
+            held.floats(latent),
+            latent.size,
+            held.floats(output),
+            held.floats(scalings),
+        )
+        return Evaluation(output, *scalings.tolist())
+
+    def encode(self, pixels: Pixels) -> Tensor:
+        held = Arguments()
+        picture = held.picture(pixels, 3)
+        latent = np.empty(
+            self.info.topology.latent_shape(picture.width, picture.height), np.float32
+        )
+        self._call("encode", "the VAE did not run", picture, held.floats(latent), latent.size)
+        return latent
+
+    def decode(self, latent: Tensor) -> Tensor:
+        held, latent = Arguments(), tensor("the latent", latent)
+        width, height = self.info.topology.picture_size(latent.shape)
+        image = np.empty((3, height, width), np.float32)
+        given = held.floats(latent), latent.size, width, height
+        self._call("decode", "the VAE did not run", *given, held.floats(image))
+        return image
+
+    def generate_upstream(
+        self,
+        plan: ImagePlan,
+        *,
+        source: Pixels | None = None,
+        mask: Pixels | None = None,
+        references: Sequence[Pixels] = (),
+        loras: Sequence[Lora] = (),
+    ) -> tuple[Tensor, Pixels]:
+        """The latent and pixels of upstream's own ``generate_image``, to hold the loop against.
+
+        ``strength`` has upstream's meaning, which runs one step more than the loop does.
+        """
+        if not (plan.width and plan.height and plan.steps) or plan.seed is None:
+            raise InvalidInput("generate_upstream needs a plan with a size, steps and a seed")
+        if plan.sigmas or plan.outpaint:
+            raise Unsupported("generate_upstream takes neither sigmas nor outpaint")
+        held, topology, size = Arguments(), self.info.topology, (plan.width, plan.height)
+        scene = Scene(plan.prompt, plan.negative_prompt, *size, plan.distilled_guidance)
+        scene = scene._replace(references=tuple(references), source=source, mask=mask)
+        request = {
+            "sampler": held.text(_SAMPLERS[plan.solver]),
+            "schedule": held.text(plan.schedule),
+            "steps": plan.steps,
+            "cfg": plan.cfg,
+            "strength": 1.0 if plan.strength is None else plan.strength,
+            "seed": plan.seed,
+            "loras": held.loras(loras),
+            "lora_count": len(loras),
+        }
+        latent = np.empty(topology.latent_shape(*size), np.float32)
+        pixels = np.empty((plan.height, plan.width, 3), np.uint8)
+        outputs = (
+            held.floats(latent),
+            latent.size,
+            self._library.ffi.from_buffer("uint8_t[]", pixels),
+        )
+        asked = held.scene(scene, topology), self._library.ffi.new("loom_sd_request *", request)
+        self._call("generate", "upstream's generate_image failed", *asked, *outputs)
+        return latent, pixels
+
+    def close(self) -> None:
+        with self._turn():
+            if self._handle is not None:
+                self._library.ffi.release(self._handle)
+                self._handle = None
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """The shim has a turn of its own, which cannot keep its handle from being freed."""
+        if not self._lock.acquire(blocking=False):
+            raise Busy("another thread is using this model")
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def _call(self, name: str, failure: str, *arguments: object) -> None:
+        with self._turn():
+            if self._handle is None:
+                raise Closed("this model is closed")
+            self._library.call(name, failure, self._handle, *arguments)
