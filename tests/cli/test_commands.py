@@ -128,6 +128,7 @@ def test_list_says_what_has_been_run(smollm_path):
     assert {p["id"]: (p["runnable"], p["tested"].startswith("Not run")) for p in listed} == {
         "smollm2-135m": (True, False),
         "qwen3-0.6b-q8-0": (True, True),
+        "ddpm-cifar10-32": (True, False),
         "minit2i-b16": (False, True),
         "krea-2-turbo": (False, True),
     }

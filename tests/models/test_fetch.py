@@ -129,7 +129,7 @@ def test_a_profile_that_nothing_can_run_warns_before_the_download(hub, tmp_path)
 
 def test_a_dry_run_touches_neither_network_nor_disk(tmp_path, monkeypatch):
     monkeypatch.delattr(socket, "getaddrinfo")
-    assert [len(missing_files(profile, tmp_path)) for profile in catalog()] == [4, 1, 11, 3]
+    assert [len(missing_files(profile, tmp_path)) for profile in catalog()] == [4, 1, 4, 11, 3]
     assert not list(tmp_path.iterdir())
 
 

@@ -6,20 +6,46 @@ from typing import Annotated
 
 import typer
 
-from logit_loom.core import Receipt
+from logit_loom.core import InvalidInput, Receipt
 from logit_loom.models import locate
 from logit_loom.runtime import Loom
 
+from . import image
 from .output import AsJson, Directory, note, write, write_json
 
 
 def replay(
-    path: Annotated[Path, typer.Argument(metavar="RECEIPT", help="A receipt of a generation.")],
-    model: Annotated[str, typer.Option(help="A GGUF file, or the id of a fetched profile.")],
+    path: Annotated[Path, typer.Argument(metavar="RECEIPT", help="A receipt, or a PNG with one.")],
+    model: Annotated[str, typer.Option(help="A model's file or folder, or a fetched profile.")],
+    source: image.Source = None,
+    mask: image.Mask = None,
+    references: image.References = None,
+    loras: image.Loras = None,
+    vae: image.Component = None,
+    tae: image.Component = None,
+    clip_l: image.Component = None,
+    clip_g: image.Component = None,
+    t5xxl: image.Component = None,
+    llm: image.Component = None,
+    llm_vision: image.Component = None,
+    flash_attention: image.Flash = False,
+    dtype: image.Dtype = None,
+    variant: image.Variant = None,
     directory: Directory = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a receipt again. Exits 1 at the first token or identity that differs."""
+    """Run a receipt again. Exits 1 at the first token, bit or identity that differs."""
+    options = image.loading_options(locals())
+    pictures = {"source": source, "mask": mask, "references": references or ()}
+    if image.is_of_a_picture(path):
+        image.replay_image(path, locate(model, directory), options, pictures, loras, as_json)
+    elif options or loras or any(pictures.values()):
+        raise InvalidInput(f"{path} is not a picture's receipt, so it takes no options for one")
+    else:
+        _replay_text(path, model, directory, as_json)
+
+
+def _replay_text(path: Path, model: str, directory: Path | None, as_json: bool) -> None:
     receipt = Receipt.load(path)
     was = receipt.placement
     on_cpu, split = was.devices == ("cpu",), was.gpu_blocks and "cpu" in was.devices

@@ -114,7 +114,7 @@ def run(
     with Loom.load(path, device=device, threads=threads) as loom:
         tokens = _prompt(loom, data, chat, system, special)
         with (
-            _ctrl_c_cancels() as cancel,
+            ctrl_c_cancels() as cancel,
             loom.stream(
                 tokens,
                 exact=exact,
@@ -182,7 +182,7 @@ def _prompt(loom: Loom, data: bytes, chat: bool, system: str | None, special: bo
 
 
 @contextmanager
-def _ctrl_c_cancels() -> Iterator[CancellationToken]:
+def ctrl_c_cancels() -> Iterator[CancellationToken]:
     """The first Ctrl-C cancels; a second interrupts."""
     cancel, usual = CancellationToken(), signal.getsignal(signal.SIGINT)
 

@@ -17,6 +17,7 @@ from logit_loom.core.files import StrPath, as_path, cache_directory
 
 WeightType: TypeAlias = Literal["f32", "f16", "q8_0"]
 
+_WEIGHTS = (".gguf", ".safetensors")
 _RELATIVE = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 
 
@@ -73,11 +74,14 @@ class Profile(Record, frozen=True, kw_only=True):
         return models_directory(directory) / self.id
 
     def model_path(self, directory: StrPath | None = None) -> Path:
-        """What to load: the one GGUF of a text model, or else the profile's folder."""
+        """What to load: its one file, its one repository's folder, or else its own folder."""
         folder = self.folder(directory)
         if self.convert:
             return folder / f"{self.id}-{self.convert}.gguf"
-        return folder / self.files[0].path if len(self.files) == 1 else folder
+        if len(self.files) == 1:
+            return folder / self.files[0].path
+        repositories = {file.path.parts[0] for file in self.files}
+        return folder / repositories.pop() if len(repositories) == 1 else folder
 
     def is_fetched(self, directory: StrPath | None = None) -> bool:
         """Whether its files are in place. ``verify`` checks their content."""
@@ -110,12 +114,14 @@ def models_directory(directory: StrPath | None = None) -> Path:
 def locate(model: StrPath, directory: StrPath | None = None) -> Path:
     """The path of a model given as a path or as a fetched profile's id. Never downloads."""
     path = as_path(model)
-    looks_like_id = isinstance(model, str) and path.name == model and path.suffix != ".gguf"
+    looks_like_id = isinstance(model, str) and path.name == model and path.suffix not in _WEIGHTS
     if not looks_like_id or os.path.isfile(path):  # noqa: PTH113 - never raises
         return path
     try:
         profile = find_profile(path.name)
     except InvalidInput as error:
+        if os.path.isdir(path):  # noqa: PTH112 - never raises
+            return path
         raise InvalidInput(f"{path} is not a file, and an {error}") from None
     if not profile.is_fetched(directory):
         where = "" if directory is None else f" --dir {shlex.quote(os.fspath(directory))}"
