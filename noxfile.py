@@ -1,6 +1,6 @@
 """Every check. `python -m xtask test` runs them all, and `-s NAME` picks some.
 
-The sessions share the environment in .xtask/, so that the engine is built once. They inherit the
+The sessions share the environment in .xtask/, so that each engine is built once. They inherit the
 caller's variables, HF_HUB_* and PIP_* among them.
 """
 
@@ -42,7 +42,7 @@ def imports(session: nox.Session) -> None:
 
 @nox.session
 def packaging(session: nox.Session) -> None:
-    """Build every distribution, install each alone, and generate text from an install."""
+    """Build every distribution, install each alone, and generate from an install."""
     run(session, "python", "-m", "xtask.dist", "--check")
 
 

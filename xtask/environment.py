@@ -1,4 +1,9 @@
-"""The checkout's own virtual environment, in layers, each installed when a task first needs it."""
+"""The checkout's own virtual environment, in layers, each installed when a task first needs it.
+
+The layers are ``packages``, ``engine`` (llama.cpp), ``dev`` (the tools, and every package), and one
+for each package that is slow to install, named after its folder. Such a package says why under
+``[tool.xtask] on-demand`` in its pyproject.toml.
+"""
 
 import hashlib
 import os
@@ -10,6 +15,8 @@ import tempfile
 import time
 import tomllib
 import venv
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +42,38 @@ def pyproject(folder: Path) -> dict[str, Any]:
     return tomllib.loads((folder / "pyproject.toml").read_text(encoding="utf-8"))
 
 
-def libraries() -> list[str]:
+def libraries(packages: Iterable[Path] = PACKAGES) -> list[str]:
     """What the packages need from outside this repository, the engine included."""
-    needs = {need for folder in PACKAGES for need in pyproject(folder)["project"]["dependencies"]}
+    needs = {need for folder in packages for need in pyproject(folder)["project"]["dependencies"]}
     return sorted(need for need in needs if not need.startswith("logit-loom"))
 
 
 def tools() -> list[str]:
-    return list(pyproject(ROOT)["dependency-groups"]["dev"])
+    """The development tools, and what it takes to build the packages without isolation."""
+    builders = {
+        need for folder in PACKAGES for need in pyproject(folder)["build-system"]["requires"]
+    }
+    return [*pyproject(ROOT)["dependency-groups"]["dev"], *sorted(builders)]
+
+
+def on_demand() -> dict[str, str]:
+    """The packages that have a layer of their own, and why."""
+    settings = {folder.name: pyproject(folder).get("tool", {}).get("xtask") for folder in PACKAGES}
+    return {name: given["on-demand"] for name, given in settings.items() if given}
+
+
+def layers_for_loom(arguments: list[str]) -> list[str]:
+    """The engines that a ``loom`` command line may load, going by its words alone."""
+    command, words = arguments[:1], [word.rpartition("=")[2] for word in arguments[1:]]
+    replays_image = command == ["replay"] and any(
+        word.lower().endswith((".png", ".safetensors")) for word in words
+    )
+    if command != ["image"] and not replays_image:
+        return ["engine"]
+    if not words or "--help" in words:
+        return []
+    has_file = "--probe" in words or any(word.endswith((".safetensors", ".gguf")) for word in words)
+    return ["sdcpp" if has_file else "diffusers"]
 
 
 def ensure(*layers: str) -> None:
@@ -51,20 +82,36 @@ def ensure(*layers: str) -> None:
         say(f"Making an environment in {VENV.relative_to(ROOT)} (once).")
         venv.create(VENV, clear=True, with_pip=True, symlinks=os.name != "nt")
         _mark("venv", [sys.base_prefix, str(ROOT)], pinned=False)
-    inputs = [pyproject(folder) for folder in PACKAGES], tools()
-    installers = {"packages": _install_packages, "engine": _install_engine, "dev": _install_tools}
-    for layer in ("packages", *layers):
-        key = os.environ.get("CMAKE_ARGS", "") if layer == "engine" else inputs
+    slow, cmake_args = on_demand(), os.environ.get("CMAKE_ARGS", "")
+    quick = [folder for folder in PACKAGES if folder.name not in slow]
+    recipes: dict[str, tuple[object, Callable[[], None]]] = {
+        "packages": (_inputs(quick), partial(_install, quick, "this checkout's packages")),
+        "engine": (cmake_args, _install_engine),
+        "dev": (tools(), _install_tools),
+    }
+    for name, why in slow.items():
+        alone = [ROOT / "packages" / name]
+        recipes[name] = (_inputs(alone), cmake_args), partial(_install, alone, f"{name} ({why})")
+    for layer in ("packages", *layers, *(slow if "dev" in layers else ())):
+        key, install = recipes[layer]
         if not _is_current(layer, key):
-            installers[layer]()
+            install()
             _mark(layer, key)
 
 
-def _install_packages() -> None:
-    needs = [need for need in libraries() if not need.startswith(ENGINE)]
+def _inputs(packages: list[Path]) -> object:
+    """What an editable install does not follow by itself: metadata, and whatever is compiled."""
+    hooks = [hook for folder in packages for hook in folder.glob("*.py")]
+    native = [path for path in ROOT.glob("native/*/*") if path.is_file()] if hooks else []
+    sources = [path.read_bytes() for path in sorted([*hooks, *native]) if path.suffix != ".md"]
+    return [pyproject(folder) for folder in packages], sources
+
+
+def _install(packages: list[Path], what: str) -> None:
+    needs = [need for need in libraries(packages) if not need.startswith(ENGINE)]
     pip("Installing libraries", "install", "pip", *needs)
-    editable = [part for folder in PACKAGES for part in ("-e", str(folder))]
-    pip("Installing this checkout's packages", "install", "--no-deps", *editable)
+    editable = [part for folder in packages for part in ("-e", str(folder))]
+    pip(f"Installing {what}", "install", "-v", "--no-deps", *editable)
 
 
 def _install_engine() -> None:
