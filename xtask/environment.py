@@ -17,6 +17,7 @@ import tomllib
 import venv
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ def on_demand() -> dict[str, str]:
 
 def layers_for_loom(arguments: list[str]) -> list[str]:
     """The engines that a ``loom`` command line may load, going by its words alone."""
-    command, words = arguments[:1], [word.rpartition("=")[2] for word in arguments[1:]]
+    command, words = arguments[:1], [part for word in arguments[1:] for part in word.split("=")]
     replays_image = command == ["replay"] and any(
         word.lower().endswith((".png", ".safetensors")) for word in words
     )
@@ -72,7 +73,8 @@ def layers_for_loom(arguments: list[str]) -> list[str]:
         return ["engine"]
     if not words or "--help" in words:
         return []
-    has_file = "--probe" in words or any(word.endswith((".safetensors", ".gguf")) for word in words)
+    models = [word for last, word in pairwise(["", *words]) if last != "--lora"]
+    has_file = "--probe" in words or any(m.endswith((".safetensors", ".gguf")) for m in models)
     return ["sdcpp" if has_file else "diffusers"]
 
 

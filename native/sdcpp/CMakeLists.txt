@@ -29,13 +29,13 @@ add_subdirectory("${UPSTREAM}/ggml" ggml EXCLUDE_FROM_ALL)
 file(GLOB_RECURSE upstream_sources "${UPSTREAM}/src/*.cpp")
 list(FILTER upstream_sources EXCLUDE REGEX "/stable-diffusion\\.cpp$")  # upstream.cpp includes it.
 
-# The arithmetic is ggml's, at -O3. Upstream's own code mostly builds graphs, and -O1 halves the
-# time that it takes to compile. Fused multiply-adds would part its bits from numpy's.
+# The arithmetic is ggml's, at -O3. Upstream's own code mostly builds graphs, and at -O1 compiles
+# sooner. Fused multiply-adds would part its bits from numpy's.
 add_library(upstream OBJECT upstream.cpp ${upstream_sources} "${UPSTREAM}/thirdparty/zip.c")
 target_include_directories(upstream SYSTEM PRIVATE
     "${UPSTREAM}" "${UPSTREAM}/src" "${UPSTREAM}/include" "${UPSTREAM}/thirdparty")
-target_compile_options(upstream PRIVATE -O1 -ffp-contract=off)
-target_compile_definitions(upstream PRIVATE ggml_backend_graph_compute=loom_graph_compute)
+target_compile_options(upstream PRIVATE -O1 -ffp-contract=off
+    "$<$<COMPILE_LANGUAGE:CXX>:-include${CMAKE_CURRENT_SOURCE_DIR}/prelude.hpp>")
 set_source_files_properties(upstream.cpp PROPERTIES COMPILE_DEFINITIONS
     LOOM_SD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 target_link_libraries(upstream PRIVATE ggml)

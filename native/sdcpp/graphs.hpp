@@ -1,6 +1,5 @@
 // The one door through which upstream's graphs reach ggml, and the trap for ggml's assertions.
-//
-// Upstream is compiled with ggml_backend_graph_compute renamed to loom_graph_compute.
+// prelude.hpp sends them here.
 
 #pragma once
 

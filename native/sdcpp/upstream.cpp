@@ -71,7 +71,7 @@ void on_log(sd_log_level_t level, const char *text, void *) {
 
 void start() {
     sd_set_log_callback(on_log, nullptr);
-    sd_set_progress_callback([](int, int, float, void *) {}, nullptr);  // Or it prints a bar.
+    sd_set_progress_callback([](int, int, float, void *) {}, nullptr);
     ggml_log_set(ggml_log_callback_default, nullptr);
 }
 

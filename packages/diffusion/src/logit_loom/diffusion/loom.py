@@ -17,7 +17,6 @@ from logit_loom.core import (
     CancellationToken,
     Cancelled,
     Closed,
-    Incompatible,
     InvalidInput,
     LoomWarning,
     checks,
@@ -36,7 +35,7 @@ from .pictures import Picture, read_rgb
 from .plans import ImagePlan
 from .png import read_receipt
 from .receipts import ImageReceipt
-from .replay import ImageReplay, first_difference, stages_for
+from .replay import ImageReplay, first_difference, inputs_for, stages_for
 from .run import Controls, Job, Run, check_controls, render
 from .schedules import Schedule
 from .stages import Callback
@@ -138,13 +137,7 @@ class ImageLoom:
             receipt = read_receipt(receipt)
         require_model("receipt", receipt, self.info)
         first, *later = legs = receipt.legs
-        inputs = read_inputs(first.plan, source, mask, references)
-        for name in ("source", "mask", "references"):
-            if (theirs := getattr(receipt.inputs, name)) != getattr(inputs.record, name):
-                made = "with a different" if getattr(inputs.record, name) else "with its own"
-                raise Incompatible(
-                    f"the receipt was made {made if theirs else 'without'} {name}; give what it had"
-                )
+        inputs = inputs_for(receipt, source, mask, references)
         stack = match_loras("receipt", receipt.inputs.loras, loras)
         watching = check_controls((), observers, (), None, cancel)
         controls = [

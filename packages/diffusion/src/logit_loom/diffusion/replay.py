@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from logit_loom.core import InvalidInput, StageRecord
+from logit_loom.core import Incompatible, InvalidInput, StageRecord
 
 from .generation import ImageGeneration
+from .inputs import Inputs, read_inputs
 from .interventions import rebuild
+from .pictures import Picture
 from .receipts import ImageReceipt, Leg
 from .stages import Callback, ImageStage, as_stages
 
@@ -29,6 +31,27 @@ def first_difference(expected: ImageReceipt, actual: ImageReceipt) -> str | None
         if theirs != ours and None not in (theirs, ours):
             return name
     return None
+
+
+def inputs_for(
+    receipt: ImageReceipt,
+    source: Picture | None,
+    mask: Picture | None,
+    references: Iterable[Picture],
+) -> Inputs:
+    """The pictures, if they are the receipt's."""
+    if receipt.inputs.source and source is None:
+        raise InvalidInput("the receipt knows its source only by digest; give the picture again")
+    inputs = read_inputs(receipt.plan, source, mask, references)
+    for name in ("source", "mask", "references"):
+        theirs, ours = getattr(receipt.inputs, name), getattr(inputs.record, name)
+        if theirs and not ours:
+            raise InvalidInput(f"the receipt knows its {name} only by digest; give that again too")
+        if theirs != ours:
+            raise Incompatible(
+                f"the receipt was made {'with another' if theirs else 'without'} {name}"
+            )
+    return inputs
 
 
 def stages_for(legs: Iterable[Leg], offered: Iterable[Callback]) -> list[tuple[ImageStage, ...]]:

@@ -42,7 +42,9 @@ def _ddpm(diffusers: Any, _: Any, scheduler: dict[str, Any]) -> Any:
         down_block_types=("DownBlock2D", "AttnDownBlock2D"),
         up_block_types=("AttnUpBlock2D", "UpBlock2D"),
     )
-    return diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(**scheduler))
+    return diffusers.DDPMPipeline(
+        unet, diffusers.DDPMScheduler(**{"timestep_spacing": "linspace", **scheduler})
+    )
 
 
 def _stable_diffusion(

@@ -1,0 +1,11 @@
+// Included before each of upstream's files, in place of a patch.
+
+#pragma once
+
+#include <cstdio>
+
+// Every graph goes through graphs.cpp.
+#define ggml_backend_graph_compute loom_graph_compute
+
+// Standard output is the caller's, and upstream prints to it even when given a progress callback.
+#define printf(...) snprintf(nullptr, 0, __VA_ARGS__)

@@ -1,0 +1,109 @@
+"""Folders that must not load, and the options of those that do."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+from logit_loom.core import Incompatible, InvalidInput, Unsupported
+from logit_loom.diffusers import Diffusers
+from logit_loom.diffusion import ImageLoom
+from tests.support.images import files, plan_for, same, shared
+
+WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(files("stable-diffusion")["path"], tmp_path / "model")
+
+
+def edit(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+@pytest.mark.parametrize(
+    ("file", "fields"),
+    [
+        ("model_index.json", {"_class_name": ["own", "Pipeline"]}),
+        ("model_index.json", {"_class_name": "MiniT2IPipeline"}),
+        ("model_index.json", {"unet": ["own", "Unet"]}),
+        ("text_encoder/config.json", {"auto_map": {"AutoModel": "own.Model"}}),
+        ("tokenizer/tokenizer_config.json", {"auto_map": {"AutoTokenizer": ["own.T", None]}}),
+    ],
+)
+def test_a_repositorys_code_is_never_run(folder, file, fields, tmp_path):
+    for place in (folder, folder / "unet", folder / "text_encoder", folder / "tokenizer"):
+        (place / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit(folder / file, **fields)
+    with pytest.raises(Unsupported, match="never run"):
+        Diffusers.load(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_weights_that_are_missing_truncated_or_pickled(folder):
+    tensors = load_file(folder / WEIGHTS)
+    del tensors["conv_in.bias"]
+    save_file(tensors, folder / WEIGHTS)
+    with pytest.raises(InvalidInput, match="lacks 1 weights, such as conv_in.bias"):
+        Diffusers.load(folder)
+    (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-9])
+    with pytest.raises(InvalidInput, match="cannot load"):
+        Diffusers.load(folder)
+    (folder / WEIGHTS).rename(folder / "unet/diffusion_pytorch_model.bin")
+    with pytest.raises(Unsupported, match="pickled weights are never loaded"):
+        Diffusers.load(folder)
+
+
+def test_parts_that_do_not_fit(folder):
+    import transformers
+
+    config = transformers.CLIPTextConfig.from_pretrained(folder / "text_encoder", hidden_size=8)
+    transformers.CLIPTextModel(config).save_pretrained(folder / "text_encoder")
+    with pytest.raises(InvalidInput, match="text width, the denoiser wants 16 and gets 8"):
+        Diffusers.load(folder)
+
+
+def test_bad_paths_and_options(folder):
+    for load, error, message in (
+        (lambda: Diffusers.load("google/ddpm-cifar10-32"), InvalidInput, "nothing is downloaded"),
+        (lambda: Diffusers.load(folder / "unet"), InvalidInput, "model_index.json does not exist"),
+        (lambda: Diffusers.load(folder, device="cuda:99"), Unsupported, "is not available"),
+        (
+            lambda: ImageLoom.load(folder, tae="x"),
+            InvalidInput,
+            "unexpected keyword argument 'tae'",
+        ),
+        (lambda: ImageLoom.load(folder, backend="difusers"), InvalidInput, "did you mean"),
+    ):
+        with pytest.raises(error, match=message):
+            load()
+
+
+def test_a_variant_and_a_narrower_type(folder):
+    plan = plan_for("sd")
+    usual = shared("stable-diffusion").generate(plan)
+    with ImageLoom.load(folder, dtype="bfloat16", threads=1) as loom:
+        latent = loom.generate(plan).latent
+        assert 0 < np.abs(latent - usual.latent).max() < 0.05 * np.abs(latent).max()
+        with pytest.raises(Incompatible, match="another engine build"):
+            loom.resume(usual.checkpoint)
+    for weights in list(folder.glob("*/*.safetensors")):
+        weights.rename(weights.with_suffix(".fp16.safetensors"))
+    assert same(ImageLoom.load(folder, variant="fp16", threads=1).generate(plan), usual)
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("stable-diffusion", 77), ("krea2", 507)])
+def test_a_prompt_is_never_cut_short(kind, limit):
+    with pytest.raises(InvalidInput, match=f"the encoder takes {limit}"):
+        shared(kind).generate(plan_for(kind, prompt="x" * 600))
+
+
+def test_torchs_own_state_is_left_alone():
+    loom = shared("ddpm")
+    threads, random = torch.get_num_threads(), torch.get_rng_state()
+    loom.generate(plan_for("ddpm", solver="euler_a"))
+    assert (torch.get_num_threads(), torch.equal(torch.get_rng_state(), random)) == (threads, True)

@@ -1,0 +1,76 @@
+"""The tiny image models, each written and loaded once for all the test folders."""
+
+import atexit
+import shutil
+import tempfile
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from logit_loom.diffusion import ImageLoom, ImagePlan
+from logit_loom.testing import tiny_flux2, tiny_pipeline
+
+SOLVERS = ("euler", "euler_a", "dpmpp_2m")
+
+
+@cache
+def scratch():
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+@cache
+def files(kind):
+    """What ``ImageLoom.load`` takes: "flux2" is for sdcpp, and the others for diffusers."""
+    place = scratch() / kind
+    return tiny_flux2(place) if kind == "flux2" else {"path": tiny_pipeline(place, kind)}
+
+
+@cache
+def shared(kind):
+    return ImageLoom.load(**files(kind), device="cpu", threads=2 if kind == "flux2" else 1)
+
+
+def plan_for(kind, **fields):
+    text = {} if kind == "ddpm" else {"prompt": "a red fox"}
+    return ImagePlan(**{"width": 32, "height": 16, "steps": 3, "seed": 7, **text, **fields})
+
+
+def picture(width=32, height=16, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
+
+
+def same(one, other):
+    """Bit for bit, the sign of a zero included."""
+    return (one.latent.tobytes(), one.pixels.tobytes()) == (
+        other.latent.tobytes(),
+        other.pixels.tobytes(),
+    )
+
+
+class Spy:
+    """A real backend whose calls are counted, and pass through ``hook(name, result)``.
+
+    It shows no optional ability unless asked to.
+    """
+
+    def __init__(self, kind, *, adaptable=False):
+        backend = shared(kind).backend
+        self.info, self.calls = backend.info, Counter()
+        self.hook = lambda name, result: result
+        names = "condition", "schedule", "noise", "evaluate", "encode", "decode"
+        for name in (*names, *["adapt"] * adaptable):
+            setattr(self, name, self._watch(name, getattr(backend, name)))
+
+    def _watch(self, name, method):
+        def call(*arguments):
+            self.calls[name] += 1
+            return self.hook(name, method(*arguments))
+
+        return call
+
+    def close(self):
+        self.calls["close"] += 1
