@@ -57,7 +57,8 @@ template <typename Work>
 loom_sd_status owning(loom_sd_engine *owner, Work work) noexcept {
     if (!take(owner)) return LOOM_SD_BUSY;
     const loom_sd_status status = guarded([&] {
-        if (owner->poisoned) throw loom::Error(LOOM_SD_POISONED, "an earlier computation broke off");
+        if (owner->poisoned)
+            throw loom::Error(LOOM_SD_POISONED, "an earlier computation broke off");
         work(*owner->engine);
     });
     owner->poisoned |= status == LOOM_SD_POISONED;
@@ -113,7 +114,8 @@ void loom_sd_conditioning_free(loom_sd_conditioning *conditioning) { delete cond
 
 loom_sd_status loom_sd_schedule(loom_sd_engine *owner, const char *name, int32_t steps,
                                 int32_t width, int32_t height, float *sigmas) {
-    return owning(owner, [&](auto &engine) { engine.schedule(name, steps, width, height, sigmas); });
+    return owning(owner,
+                  [&](auto &engine) { engine.schedule(name, steps, width, height, sigmas); });
 }
 
 loom_sd_status loom_sd_noise(uint64_t seed, uint32_t index, float *noise, size_t count) {

@@ -37,7 +37,8 @@ void require_rows(const ggml_tensor *table, const ggml_tensor *indices) {
     ggml_backend_tensor_get(indices, rows.data(), 0, ggml_nbytes(indices));
     for (int32_t row : rows) {
         if (row < 0 || row >= table->ne[1]) {
-            throw Error(LOOM_SD_REJECTED, "token " + std::to_string(row) + " is outside a table of " +
+            throw Error(LOOM_SD_REJECTED, "token " + std::to_string(row) +
+                                              " is outside a table of " +
                                               std::to_string(table->ne[1]) + " embeddings");
         }
     }
@@ -59,12 +60,22 @@ Rehearsal::~Rehearsal() { audience = nullptr; }
 bool takes_scalar(ggml_cgraph *graph, float value) {
     for (int i = 0; i < ggml_graph_n_nodes(graph); ++i) {
         for (const ggml_tensor *source : ggml_graph_node(graph, i)->src) {
-            if (source && source->type == GGML_TYPE_F32 && ggml_is_scalar(source) && is_input(source)) {
+            if (source && source->type == GGML_TYPE_F32 && ggml_is_scalar(source) &&
+                is_input(source)) {
                 float found;
                 ggml_backend_tensor_get(source, &found, 0, sizeof found);
                 if (found == value) return true;
             }
         }
+    }
+    return false;
+}
+
+bool tiles_a_scaled_term(ggml_cgraph *graph) {
+    for (int i = 0; i < ggml_graph_n_nodes(graph); ++i) {
+        const ggml_tensor *sum = ggml_graph_node(graph, i), *term = sum->src[1];
+        if (sum->op != GGML_OP_ADD || term->op != GGML_OP_SCALE) continue;
+        if (term->ne[0] != 1 && term->ne[0] != sum->ne[0]) return true;
     }
     return false;
 }
@@ -93,6 +104,7 @@ extern "C" ggml_status loom_graph_compute(ggml_backend_t backend, ggml_cgraph *g
         failure = std::string("exception: ") + error.what();
     }
     armed = was_armed;
-    if (!failure.empty()) throw Error(LOOM_SD_POISONED, "a computation broke off (" + failure + ")");
+    if (!failure.empty())
+        throw Error(LOOM_SD_POISONED, "a computation broke off (" + failure + ")");
     return GGML_STATUS_SUCCESS;
 }

@@ -22,11 +22,14 @@ public:
 // Their result is zeros.
 class Rehearsal {
 public:
-    explicit Rehearsal(std::function<void(ggml_cgraph *)> see = [](ggml_cgraph *) {});
+    explicit Rehearsal(std::function<void(ggml_cgraph *)> see);
     ~Rehearsal();
 };
 
 // Whether a number is among a graph's scalar inputs.
 bool takes_scalar(ggml_cgraph *graph, float value);
+
+// Whether a scaled term is added to something wider, which ggml does by repeating it.
+bool tiles_a_scaled_term(ggml_cgraph *graph);
 
 }  // namespace loom

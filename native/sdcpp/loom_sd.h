@@ -111,8 +111,8 @@ loom_sd_status loom_sd_evaluate(loom_sd_engine *engine, const loom_sd_conditioni
                                 float *output, float scalings[2]);
 
 /* The mean of the encoder's posterior, as the denoiser wants it. */
-loom_sd_status loom_sd_encode(loom_sd_engine *engine, const loom_sd_picture *picture,
-                              float *latent, size_t count);
+loom_sd_status loom_sd_encode(loom_sd_engine *engine, const loom_sd_picture *picture, float *latent,
+                              size_t count);
 
 /* Writes 3 * height * width values, nominally from 0 to 1. */
 loom_sd_status loom_sd_decode(loom_sd_engine *engine, const float *latent, size_t count,

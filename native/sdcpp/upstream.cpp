@@ -47,7 +47,9 @@ struct Role {
 const Role ROLES[] = {
     {"vae", &sd_ctx_params_t::vae_path, {"first_stage_model."}},
     {"tae", &sd_ctx_params_t::taesd_path, {"tae."}},
-    {"clip_l", &sd_ctx_params_t::clip_l_path, {"text_encoders.clip_l.", "cond_stage_model.transformer."}},
+    {"clip_l",
+     &sd_ctx_params_t::clip_l_path,
+     {"text_encoders.clip_l.", "cond_stage_model.transformer."}},
     {"clip_g", &sd_ctx_params_t::clip_g_path, {"text_encoders.clip_g.", "cond_stage_model.1."}},
     {"t5xxl", &sd_ctx_params_t::t5xxl_path, {"text_encoders.t5xxl."}},
     {"llm", &sd_ctx_params_t::llm_path, {"text_encoders.llm."}},
@@ -159,9 +161,15 @@ struct Parameters : sd_img_gen_params_t {
     std::vector<sd_image_t> references;
 };
 
+// These two are tables for particular models, and upstream reads past them for others.
+bool is_offered(scheduler_t scheduler) {
+    return scheduler != SCHEDULER_COUNT && scheduler != AYS_SCHEDULER &&
+           scheduler != GITS_SCHEDULER;
+}
+
 scheduler_t scheduler_named(const char *name) {
     const scheduler_t found = name ? str_to_scheduler(name) : SCHEDULER_COUNT;
-    require(!name || found != SCHEDULER_COUNT, LOOM_SD_REJECTED, "unknown schedule");
+    require(!name || is_offered(found), LOOM_SD_REJECTED, "unknown schedule");
     return found;
 }
 
@@ -179,7 +187,8 @@ bool is_checkpoint(const char *path) {
     // Upstream would only warn, and go on without the file.
     require(loader.init_from_file(path), LOOM_SD_REJECTED, std::string("cannot read ") + path);
     const auto names = loader.get_tensor_names();
-    return std::any_of(names.begin(), names.end(), is_diffusion_model_name);
+    return std::any_of(names.begin(), names.end(), is_diffusion_model_name) ||
+           loader.get_sd_version() != VERSION_COUNT;
 }
 
 class Upstream : public Engine {
@@ -248,17 +257,25 @@ public:
             {"references", nodes != nodes_alone || sd_version_is_unet_edit(sd.version)},
             {"inpainting", sd_version_is_inpaint(sd.version)},
             {"distilled_guidance", distilled},
-        }.dump();
+        }
+            .dump();
     }
 
-    // Upstream's own apply_loras keeps the stack in a hash table keyed by path, so that the order of
-    // its sums, and with it the bits, would depend on what the files are called.
+    // Upstream's own apply_loras keeps the stack in a hash table keyed by path, so that the order
+    // of its sums, and with it the bits, would depend on what the files are called.
     void adapt(loom_sd_lora *loras, int count) override {
         attach({});
         if (!count) return;
         std::vector<std::shared_ptr<LoraModel>> stack;
         for (const loom_sd_lora *lora = loras; lora != loras + count; ++lora) {
-            auto model = std::make_shared<LoraModel>(lora->path, sd.backend, lora->path, "", sd.version);
+            auto model =
+                std::make_shared<LoraModel>(lora->path, sd.backend, lora->path, "", sd.version);
+            for (const auto &[name, stored] : model->model_loader.get_tensor_storage_map()) {
+                const bool real =
+                    stored.type == GGML_TYPE_F32 || ggml_get_type_traits(stored.type)->to_float;
+                require(stored.nelements() == 1 || (stored.nelements() && real), LOOM_SD_REJECTED,
+                        name + " is empty, or holds integers");
+            }
             require(model->load_from_file(sd.n_threads), LOOM_SD_REJECTED,
                     std::string("cannot read ") + lora->path);
             model->multiplier = lora->scale;
@@ -267,7 +284,10 @@ public:
         }
         try {
             attach(stack);
-            rehearse();
+            rehearse([](ggml_cgraph *graph) {
+                require(!tiles_a_scaled_term(graph), LOOM_SD_REJECTED,
+                        "it is narrower than its layer");
+            });
         } catch (...) {
             attach({});
             throw;
@@ -290,7 +310,8 @@ public:
         SamplePlan plan(&context, &params, request);
         auto latents = prepare_image_generation_latents(&context, &params, &request, &plan);
         require(latents.has_value(), LOOM_SD_FAILED, "encoding a picture failed");
-        auto embeds = prepare_image_generation_embeds(&context, &params, &request, &plan, &*latents);
+        auto embeds =
+            prepare_image_generation_embeds(&context, &params, &request, &plan, &*latents);
         require(embeds.has_value(), LOOM_SD_FAILED, "encoding the prompt failed");
 
         auto made = std::make_unique<Conditioning>();
@@ -308,15 +329,18 @@ public:
     }
 
     void schedule(const char *name, int steps, int width, int height, float *sigmas) override {
-        const scheduler_t scheduler = resolve_scheduler(&context, scheduler_named(name), EULER_SAMPLE_METHOD);
+        if (steps == 1) name = nullptr;  // One step has no spacing, and some would divide by zero.
+        const scheduler_t scheduler =
+            resolve_scheduler(&context, scheduler_named(name), EULER_SAMPLE_METHOD);
         sd.set_flow_shift();
-        const std::vector<float> found =
-            sd.denoiser->get_sigmas(steps, sd.get_image_seq_len(height, width), scheduler, sd.version);
+        const std::vector<float> found = sd.denoiser->get_sigmas(
+            steps, sd.get_image_seq_len(height, width), scheduler, sd.version);
         require(found.size() == size_t(steps) + 1, LOOM_SD_REJECTED, "it has no such schedule");
         std::copy(found.begin(), found.end(), sigmas);
     }
 
-    // One Euler step of upstream's sampler with no noise added, of which only the tap's copy counts.
+    // One Euler step of upstream's sampler with no noise added, of which only the tap's copy
+    // counts.
     void evaluate(const loom_sd_conditioning &conditioning, bool negative, float sigma,
                   const float *latent, size_t count, float *output, float *scalings) override {
         const auto &given = static_cast<const Conditioning &>(conditioning);
@@ -405,7 +429,8 @@ private:
             std::vector<std::shared_ptr<LoraModel>> concerned;
             for (const auto &lora : stack) {
                 const auto &tensors = lora->lora_tensors;
-                if (std::any_of(tensors.begin(), tensors.end(), [&](auto &t) { return belongs(t.first); })) {
+                if (std::any_of(tensors.begin(), tensors.end(),
+                                [&](auto &t) { return belongs(t.first); })) {
                     concerned.push_back(lora);
                 }
             }
@@ -430,8 +455,8 @@ private:
     }
 
     // Takes a small picture through every component, which costs no arithmetic.
-    void rehearse() {
-        const Rehearsal rehearsal;
+    void rehearse(std::function<void(ggml_cgraph *)> see = [](ggml_cgraph *) {}) {
+        const Rehearsal rehearsal(std::move(see));
         const std::vector<uint8_t> black = blank();
         std::vector<float> image(black.size());
         Tensor latent = sd.generate_init_latent(side(), side());
@@ -456,7 +481,7 @@ private:
 
 std::string probe() {
     start();
-    json devices = json::array(), families = json::array(), roles = json::array(), features = json::array();
+    json devices = json::array(), features = json::array(), families, roles, schedules;
     for (size_t i = 0; i < ggml_backend_dev_count(); ++i) {
         const ggml_backend_dev_t device = ggml_backend_dev_get(i);
         const auto type = ggml_backend_dev_type(device);
@@ -483,8 +508,11 @@ std::string probe() {
         }
     }
     for (const Role &role : ROLES) roles.push_back(role.name);
+    for (int index = 0; index < SCHEDULER_COUNT; ++index) {
+        if (is_offered(scheduler_t(index))) schedules.push_back(scheduler_to_str[index]);
+    }
     return json{{"compiler", LOOM_SD_COMPILER}, {"features", features}, {"devices", devices},
-                {"families", families},         {"roles", roles},       {"schedules", scheduler_to_str}}
+                {"families", families},         {"roles", roles},       {"schedules", schedules}}
         .dump();
 }
 
@@ -508,7 +536,8 @@ std::string take_complaints() {
     for (size_t i = 0; i < std::min(complaints.size(), shown); ++i) {
         text += (i ? "; " : "") + complaints[i];
     }
-    if (complaints.size() > shown) text += "; and " + std::to_string(complaints.size() - shown) + " more";
+    if (complaints.size() > shown)
+        text += "; and " + std::to_string(complaints.size() - shown) + " more";
     complaints.clear();
     return text;
 }

@@ -126,6 +126,7 @@ def test_bad_command_lines_lose_nothing(loom, tmp_path):
     ):
         assert message in loom("image", model, *arguments, status=2).err
     assert "does not exist" in loom("image", "missing.safetensors", status=2).err
+    assert "predates MiniT2I" in loom("image", "minit2i-b16", status=2).err
     assert "carries no receipt" in loom("replay", "source.png", "--model", model, status=2).err
     assert sorted(tmp_path.iterdir()) == before
 

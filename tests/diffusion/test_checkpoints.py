@@ -36,12 +36,12 @@ def test_a_resume_from_every_step_equals_the_unbroken_run(kind, solver, tmp_path
     assert len(whole.checkpoints) == 5
 
 
-@pytest.mark.parametrize("kind", ["flux2", "stable-diffusion"])
+@pytest.mark.parametrize("kind", ["flux2", "ddpm"])
 def test_a_checkpoint_carries_its_whole_request_to_another_process(kind, tmp_path):
     request = {"source": picture(), "mask": picture(seed=1)[..., 0]}
     if kind == "flux2":
         request |= {"references": [picture(16, 16)], "loras": [tiny_lora(tmp_path / "lora")]}
-    plan = plan_for(kind, cfg=2, solver="dpmpp_2m")
+    plan = plan_for(kind, solver="dpmpp_2m")
     whole = shared(kind).generate(plan, checkpoint_after=[1], **request)
     whole.checkpoints[1].save(tmp_path / "saved.loom")
     script = f"""
@@ -51,7 +51,7 @@ receipt = loom.resume(ImageCheckpoint.load("saved.loom")).receipt
 print(receipt.latent, receipt.pixels, receipt.evaluations)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
-    assert printed == f"{whole.receipt.latent} {whole.receipt.pixels} 4\n"
+    assert printed == f"{whole.receipt.latent} {whole.receipt.pixels} 2\n"
 
 
 def test_a_fork_runs_its_remaining_steps_and_the_decode_and_nothing_else():

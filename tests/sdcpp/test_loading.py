@@ -116,6 +116,18 @@ def test_components_that_do_not_fit(name, change, message, tmp_path):
         open_here(**model)
 
 
+def test_distilled_guidance_is_found_from_the_model_and_reaches_it(tmp_path):
+    def with_guidance(tensors):
+        timed = {name: w for name, w in tensors.items() if "time_in" in name}
+        return tensors | {name.replace("time_in", "guidance_in"): w for name, w in timed.items()}
+
+    with ImageLoom(model := open_here(**bent(tmp_path, with_guidance))) as loom:
+        plan = replace(PLAN, distilled_guidance=2.0)
+        latent = loom.generate(plan).latent
+        assert np.array_equal(latent, model.generate_upstream(plan)[0])
+        assert not np.array_equal(latent, loom.generate(PLAN).latent)
+
+
 def test_a_missing_or_useless_component():
     model = files("flux2")
     with pytest.raises(InvalidInput, match="as Flux.2 klein.*first_stage_model.*not in model file"):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from safetensors.numpy import load_file, save_file
 
 from logit_loom.core import InvalidInput, LoomWarning, Unsupported
 from logit_loom.diffusion import Lora
@@ -85,9 +86,13 @@ def test_a_bad_lora_is_refused_and_leaves_nothing(loom, tmp_path):
     for layers, message in (
         ({"diffusion_model.nowhere": (128, 128)}, "touches no tensor"),
         ({PROJECTION: (128, 64)}, "does not fit this model"),
+        ({PROJECTION: (64, 128)}, "narrower than its layer"),
     ):
         with pytest.raises(InvalidInput, match=message):
             loom.generate(plan, loras=[tiny_lora(path, layers)])
+    save_file({name: w.astype(np.int32) for name, w in load_file(tiny_lora(path)).items()}, path)
+    with pytest.raises(InvalidInput, match="holds integers"):
+        loom.generate(plan, loras=[path])
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(InvalidInput, match="truncated"):
         loom.generate(plan, loras=[path])
@@ -97,10 +102,11 @@ def test_a_bad_lora_is_refused_and_leaves_nothing(loom, tmp_path):
     assert same(loom.generate(plan), plain)
 
 
-def test_a_schedule_that_does_not_suit_the_model_is_refused(loom):
-    for name, steps in (("gits", 4), ("lcm", 200)):
-        with pytest.raises(Unsupported, match=f"the {name} schedule"):
-            loom.generate(replace(PLAN, schedule=name, steps=steps))
+def test_every_schedule_works_or_is_refused(loom):
+    for name in loom.info.topology.schedules:
+        assert [loom.backend.schedule(name, n, 64, 64).steps for n in (1, 2, 20)] == [1, 2, 20]
+    with pytest.raises(Unsupported, match="the lcm schedule of 200 steps"):
+        loom.generate(replace(PLAN, schedule="lcm", steps=200))
 
 
 def test_text_and_images_interleave_in_one_process(loom, tiny):

@@ -117,7 +117,7 @@ class Scene(NamedTuple):
 
 
 class Conditioning(Protocol):
-    """An encoded scene. Only its own backend looks inside."""
+    """An encoded scene. Only its own backend looks inside. It must allow weak references."""
 
     @property
     def digest(self) -> str:

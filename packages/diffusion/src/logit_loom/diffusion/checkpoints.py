@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from msgspec.structs import asdict, replace
@@ -123,7 +123,7 @@ class ImageCheckpoint:
         if cfg == 1 and negative_prompt is None:
             negative_prompt = ""
         changes = {"seed": seed, "prompt": prompt, "negative_prompt": negative_prompt, "cfg": cfg}
-        given = {name: new for name, new in changes.items() if new is not None}
+        given: dict[str, Any] = {name: new for name, new in changes.items() if new is not None}
         plan = ImagePlan(**asdict(self.plan) | given)
         if plan.seed != self.plan.seed and not noise and plan.solver != "euler_a":
             raise InvalidInput(

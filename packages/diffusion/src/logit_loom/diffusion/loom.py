@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
@@ -43,7 +43,7 @@ from .step import begin, computed, renew
 from .tensors import Pixels, Tensor, tensor
 
 # A request owns its model, whichever loom it came through: its LoRAs are in there.
-_owners: WeakKeyDictionary[ImageModel, threading.Lock] = WeakKeyDictionary()
+_locks: WeakValueDictionary[int, threading.Lock] = WeakValueDictionary()
 
 
 class ImageLoom:
@@ -55,7 +55,7 @@ class ImageLoom:
                 f"{checks.show(backend)} is not an image backend; for a path, use ImageLoom.load"
             )
         self.backend = backend
-        self._lock = _owners.setdefault(backend, threading.Lock())
+        self._lock = _locks.setdefault(id(backend), threading.Lock())
         self._conditionings = Conditionings(backend)
         self._closed = False
 

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from logit_loom.core import InvalidInput, checks
+from logit_loom.core import InvalidInput, Unsupported, checks
 from logit_loom.core.documents import Record
 from logit_loom.core.files import StrPath, as_path, cache_directory
 
@@ -123,6 +123,8 @@ def locate(model: StrPath, directory: StrPath | None = None) -> Path:
         if os.path.isdir(path):  # noqa: PTH112 - never raises
             return path
         raise InvalidInput(f"{path} is not a file, and an {error}") from None
+    if not profile.backends:
+        raise Unsupported(f"no backend runs {profile.id}. {profile.tested}")
     if not profile.is_fetched(directory):
         where = "" if directory is None else f" --dir {shlex.quote(os.fspath(directory))}"
         raise InvalidInput(
