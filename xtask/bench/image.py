@@ -1,0 +1,91 @@
+"""The image loop against stable-diffusion.cpp's own, on the tiny Flux.2.
+
+The smaller the model, the more the loop's own cost shows, so this is the hard case.
+"""
+
+import itertools
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+from msgspec.structs import replace
+
+from logit_loom.diffusion import ChannelBias, ImageLoom, ImagePlan, Lora
+from logit_loom.sdcpp import Sdcpp
+from logit_loom.testing import tiny_flux2, tiny_lora
+
+from .harness import Contender, Report, Settings, speed
+
+PAIRS = 21
+SMALL = ImagePlan(width=64, height=64, steps=4, seed=7)
+GUIDED = replace(SMALL, cfg=3.5)
+LARGE = replace(GUIDED, width=256, height=256, steps=8)
+STEPS, FORK = 12, 9
+
+_serial = itertools.count(1000)
+
+
+def run(settings: Settings) -> bool:
+    report = Report(settings)
+    with tempfile.TemporaryDirectory() as folder:
+        files: dict[str, Any] = tiny_flux2(folder)
+        model = Sdcpp.load(**files, device="cpu", threads=settings.threads)
+        with ImageLoom(model) as loom:
+            print(
+                f"{loom.info.identity.engine}, {settings.threads} threads, {settings.pairs} pairs"
+            )
+            _whole(report, loom, model, [Lora(tiny_lora(f"{folder}/lora.safetensors"))])
+            _fork(report, loom, model)
+    return report.passed
+
+
+def fresh(generate: Callable[[ImagePlan], object], plan: ImagePlan) -> Contender:
+    """Each picture has a new prompt, so that the loop's cache of them gains it nothing."""
+    return once(lambda: generate(replace(plan, prompt=f"a red fox, number {next(_serial)}")))
+
+
+def once(work: Callable[[], object]) -> Contender:
+    def counted() -> int:
+        work()
+        return 1
+
+    return partial(speed, counted)
+
+
+def _whole(report: Report, loom: ImageLoom, model: Sdcpp, loras: list[Lora]) -> None:
+    print("Pictures per second, against generate_image:")
+    watched: dict[str, Any] = {
+        "interventions": [ChannelBias(0, 0.01)],
+        "observers": [lambda step: step.latent.std() > 1e6],
+        "checkpoint_after": range(5),
+    }
+    cases: list[tuple[str, ImagePlan, list[Lora], dict[str, Any], bool]] = [
+        ("64×64, 4 steps", SMALL, [], {}, False),
+        ("with guidance", GUIDED, [], {}, False),
+        ("and a bias, an observer and 5 checkpoints", GUIDED, [], watched, False),
+        ("with guidance and a LoRA", GUIDED, loras, {}, True),
+        ("256×256, 8 steps, with guidance", LARGE, [], {}, True),
+    ]
+    for name, plan, stack, extras, slow in cases:
+        ours = fresh(partial(loom.generate, loras=stack, **extras), plan)
+        theirs = fresh(partial(model.generate_upstream, loras=stack), plan)
+        report.compare(name, ours, theirs, 0.97, slow=slow)
+
+
+def _fork(report: Report, loom: ImageLoom, model: Sdcpp) -> None:
+    print(f"A fork after step {FORK} of {STEPS}, with guidance:")
+    plan = replace(GUIDED, prompt="a red fox", steps=STEPS)
+    variant = loom.generate(plan, stop_after=FORK).checkpoint.vary(seed=8, noise=0.3)
+    with mock.patch.object(model, "_call", wraps=model._call) as native:
+        loom.resume(variant)
+    calls = Counter(call.args[0] for call in native.call_args_list)
+    wanted = Counter(evaluate=2 * (STEPS - FORK), decode=1)
+    found, target = (", ".join(f"{n} {name}" for name, n in c.items()) for c in (calls, wanted))
+    report.line("its calls into the model", found, (target, calls == wanted))
+    again = once(partial(model.generate_upstream, plan))
+    report.compare(
+        "against generating again", once(partial(loom.resume, variant)), again, slow=True
+    )
