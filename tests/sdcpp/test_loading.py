@@ -130,7 +130,7 @@ def test_distilled_guidance_is_found_from_the_model_and_reaches_it(tmp_path):
 
 def test_a_missing_or_useless_component():
     model = files("flux2")
-    with pytest.raises(InvalidInput, match="as Flux.2 klein.*first_stage_model.*not in model file"):
+    with pytest.raises(InvalidInput, match="Flux.2 klein.*first_stage_model.*one of vae, tae"):
         open_here(model["path"])
     with pytest.raises(InvalidInput, match="no use of the t5xxl file"):
         open_here(**model, t5xxl=model["tae"])

@@ -4,7 +4,9 @@ The smaller the model, the more the loop's own cost shows, so this is the hard c
 """
 
 import itertools
+import statistics
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -15,14 +17,15 @@ from msgspec.structs import replace
 
 from logit_loom.diffusion import ChannelBias, ImageLoom, ImagePlan, Lora
 from logit_loom.sdcpp import Sdcpp
+from logit_loom.sdcpp.library import library
 from logit_loom.testing import tiny_flux2, tiny_lora
 
-from .harness import Contender, Report, Settings, speed
+from .harness import MIN_PAIRS, Contender, Report, Settings, speed
 
 PAIRS = 21
 SMALL = ImagePlan(width=64, height=64, steps=4, seed=7)
 GUIDED = replace(SMALL, cfg=3.5)
-LARGE = replace(GUIDED, width=256, height=256, steps=8)
+LARGE = replace(GUIDED, width=256, height=256)
 STEPS, FORK = 12, 9
 
 _serial = itertools.count(1000)
@@ -38,6 +41,7 @@ def run(settings: Settings) -> bool:
                 f"{loom.info.identity.engine}, {settings.threads} threads, {settings.pairs} pairs"
             )
             _whole(report, loom, model, [Lora(tiny_lora(f"{folder}/lora.safetensors"))])
+            _own_share(report, loom)
             _fork(report, loom, model)
     return report.passed
 
@@ -62,17 +66,35 @@ def _whole(report: Report, loom: ImageLoom, model: Sdcpp, loras: list[Lora]) -> 
         "observers": [lambda step: step.latent.std() > 1e6],
         "checkpoint_after": range(5),
     }
-    cases: list[tuple[str, ImagePlan, list[Lora], dict[str, Any], bool]] = [
-        ("64×64, 4 steps", SMALL, [], {}, False),
-        ("with guidance", GUIDED, [], {}, False),
-        ("and a bias, an observer and 5 checkpoints", GUIDED, [], watched, False),
-        ("with guidance and a LoRA", GUIDED, loras, {}, True),
-        ("256×256, 8 steps, with guidance", LARGE, [], {}, True),
+    cases: list[tuple[str, ImagePlan, list[Lora], dict[str, Any]]] = [
+        ("64×64, 4 steps", SMALL, [], {}),
+        ("with guidance", GUIDED, [], {}),
+        ("and a bias, an observer and 5 checkpoints", GUIDED, [], watched),
+        ("with guidance and a LoRA", GUIDED, loras, {}),
+        ("256×256, with guidance", LARGE, [], {}),
     ]
-    for name, plan, stack, extras, slow in cases:
+    for name, plan, stack, extras in cases:
         ours = fresh(partial(loom.generate, loras=stack, **extras), plan)
         theirs = fresh(partial(model.generate_upstream, loras=stack), plan)
-        report.compare(name, ours, theirs, 0.97, slow=slow)
+        report.compare(name, ours, theirs, 0.97)
+
+
+def _own_share(report: Report, loom: ImageLoom) -> None:
+    """Both parts are timed within one run, so a drift in the machine's speed cancels."""
+    print("The share of a picture's time that is spent outside the engine:")
+    call, native = library().call, []
+
+    def timed(*arguments: Any) -> None:
+        began = time.perf_counter()
+        call(*arguments)
+        native.append(time.perf_counter() - began)
+
+    picture, shares = fresh(loom.generate, SMALL), []
+    with mock.patch.object(library(), "call", timed):
+        for _ in range(MIN_PAIRS):
+            native.clear()
+            shares.append(1 - picture() * sum(native))
+    report.line("64×64, 4 steps", f"{statistics.median(shares):.2%}")
 
 
 def _fork(report: Report, loom: ImageLoom, model: Sdcpp) -> None:

@@ -100,6 +100,11 @@ class Sdcpp:
                 f"{', '.join(build.families)}. Its source predates MiniT2I and Krea 2; the "
                 "diffusers backend runs Krea 2"
             ) from None
+        except InvalidInput as error:
+            if "not in model file" not in str(error):
+                raise
+            roles = ", ".join(build.roles)
+            raise InvalidInput(f"{error}. Give a separate component as one of {roles}") from None
         self._handle = ffi.gc(opened[0], lib.loom_sd_close)
         facts = json.loads(self._library.json("topology", "cannot read the model", self._handle))
         self.info = ImageModelInfo(
