@@ -139,7 +139,7 @@ def run(
     if plan:
         _require_only_plan(context)
         whole = TextPlan.load(plan)
-        with Loom.load(path, device=device, threads=threads) as loom, _ctrl_c_cancels() as cancel:
+        with Loom.load(path, device=device, threads=threads) as loom, ctrl_c_cancels() as cancel:
             shown = None if as_json else lambda event: write(event.text)
             result = loom.run(whole, cancel=cancel, on_event=shown)
         if receipt:
@@ -157,7 +157,7 @@ def run(
         "steering": controls.steering(lora, vector),
         "speculation": controls.drafter(draft, directory),
     }
-    with Loom.load(path, device=device, threads=threads) as loom, _ctrl_c_cancels() as cancel:
+    with Loom.load(path, device=device, threads=threads) as loom, ctrl_c_cancels() as cancel:
         tokens, options["cancel"] = _prompt(loom, data, chat, system, special), cancel
         with loom.stream(tokens, exact=exact, **options) as stream:
             try:
@@ -228,7 +228,7 @@ def _prompt(loom: Loom, data: bytes, chat: bool, system: str | None, special: bo
 
 
 @contextmanager
-def _ctrl_c_cancels() -> Iterator[CancellationToken]:
+def ctrl_c_cancels() -> Iterator[CancellationToken]:
     """The first Ctrl-C cancels; a second interrupts."""
     cancel, usual = CancellationToken(), signal.getsignal(signal.SIGINT)
 
