@@ -16,9 +16,9 @@ from xtask import environment
 nox.options.default_venv_backend = "none"
 
 
-def run(session: nox.Session, tool: str, *arguments: str) -> None:
+def run(session: nox.Session, tool: str, *arguments: str, **variables: str) -> None:
     environment.ensure("engine", "dev")
-    session.run(str(environment.scripts(environment.VENV) / tool), *arguments)
+    session.run(str(environment.scripts(environment.VENV) / tool), *arguments, env=variables)
 
 
 @nox.session
@@ -48,5 +48,7 @@ def packaging(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run pytest. Arguments after `--` go to it."""
-    run(session, "python", "-m", "pytest", *session.posargs)
+    """Run pytest in two processes. Arguments after `--` go to it in place of that."""
+    arguments = session.posargs or ["-n", "2", "--dist", "loadfile"]
+    # The engines' idle threads would otherwise spin on the cores that the other process needs.
+    run(session, "python", "-m", "pytest", *arguments, OMP_WAIT_POLICY="passive")

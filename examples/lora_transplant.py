@@ -11,7 +11,7 @@ import runbook
 from logit_loom.core import Lora
 from logit_loom.models import locate
 from logit_loom.runtime import Generation, Loom
-from logit_loom.testing.adapters import seeded_adapter
+from logit_loom.testing import seeded_adapter
 
 PROMPT = "The creature opened its eyes and"
 

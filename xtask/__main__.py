@@ -30,6 +30,10 @@ def main() -> int:
     )
     parser.add_argument("task", choices=TASKS, metavar="TASK")
     _, layers, module = TASKS[parser.parse_args(sys.argv[1:2]).task]
+    if sys.argv[1] == "loom":
+        layers = environment.layers_for_loom(sys.argv[2:])
+    if sys.argv[1] == "bench" and "image" in sys.argv[2:]:
+        layers = ["sdcpp"]
     environment.ensure(*layers)
     with subprocess.Popen([environment.PYTHON, "-m", *module, *sys.argv[2:]]) as task:
         while True:

@@ -13,7 +13,7 @@ import msgspec
 import pytest
 
 from logit_loom.core import Dry, Lora, Mirostat, Receipt, Regex, Sampling, Site, SteeringVector, Xtc
-from logit_loom.testing.adapters import seeded_adapter
+from logit_loom.testing import seeded_adapter
 
 LOOM = [sys.executable, "-m", "logit_loom.cli"]
 

@@ -11,7 +11,9 @@ import pytest
 from xtask.environment import ROOT
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("packages/*/README.md"), *ROOT.glob("docs/**/*.md")])
-RUNBOOKS = sorted(p.stem for p in ROOT.glob("docs/runbooks/*.md") if p.stem != "README")
+# The image runbooks run in tests/diffusion/test_runbooks.py, on image models.
+OTHERS = ("README", "image-fork", "latent-transplant")
+RUNBOOKS = sorted(p.stem for p in ROOT.glob("docs/runbooks/*.md") if p.stem not in OTHERS)
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
 
 

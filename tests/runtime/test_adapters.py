@@ -15,8 +15,7 @@ from logit_loom.core import (
     Unsupported,
 )
 from logit_loom.runtime import Checkpoint, Each, Loom
-from logit_loom.testing import tiny_model
-from logit_loom.testing.adapters import seeded_adapter
+from logit_loom.testing import seeded_adapter, tiny_model
 from tests.runtime.test_steering import KINDS, TOKENS, logits
 from tests.support.faults import Hooked, fail_once
 

@@ -22,7 +22,7 @@ from logit_loom.core import (
     SteeringVector,
 )
 from logit_loom.runtime import CapturePlan, Loom, PromptLookup, TextPlan
-from logit_loom.testing.adapters import seeded_adapter
+from logit_loom.testing import seeded_adapter
 from logit_loom.transforms import TokenBias
 from tests.support.faults import Hooked
 from tests.support.heads import CYCLE, mtp_model

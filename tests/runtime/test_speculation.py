@@ -28,8 +28,7 @@ from logit_loom.runtime import (
     PromptLookup,
 )
 from logit_loom.runtime.drafting import HeadDrafting
-from logit_loom.testing import tiny_model
-from logit_loom.testing.adapters import seeded_adapter
+from logit_loom.testing import seeded_adapter, tiny_model
 from logit_loom.testing.vocabulary import END
 from logit_loom.transforms import AllowOnly
 from logit_loom.transforms.biases import MaskAt

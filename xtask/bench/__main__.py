@@ -4,7 +4,16 @@ import sys
 
 from .harness import MIN_PAIRS, Settings
 
-BENCHMARKS = ("text", "branches", "steering", "structured", "speculation", "reference", "tokenizer")
+BENCHMARKS = (
+    "text",
+    "branches",
+    "steering",
+    "structured",
+    "speculation",
+    "reference",
+    "tokenizer",
+    "image",
+)
 
 parser = argparse.ArgumentParser(prog="python -m xtask bench")
 parser.add_argument("name", choices=BENCHMARKS)

@@ -10,7 +10,7 @@ import typer
 
 from logit_loom.core import BackendError, DownloadError, Incompatible, LoomError, Poisoned
 
-from . import models, qualify, replay, run, tokenize
+from . import image, models, qualify, replay, run, tokenize
 from .output import note
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("run")(run.run)
+app.command("image")(image.image)
 app.command("replay")(replay.replay)
 app.command("qualify")(qualify.qualify)
 app.command("tokenize")(tokenize.tokenize)
