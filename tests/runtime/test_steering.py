@@ -501,3 +501,10 @@ def test_an_edit_that_reaches_no_position_is_refused(zoo):
         session.replace(TOKENS)
         with pytest.raises(InvalidInput, match="computed without it"):
             session.generate(max_tokens=1, steering=Add(FIRST, V, positions="prompt"))
+
+
+def test_memory_that_the_host_cannot_see_is_copied_both_ways(zoo, monkeypatch):
+    edits = Add(FIRST, V), Scale(Site("head_output", 1), 0, [1])
+    mapped = rows(zoo("dense"), LAST, *edits)
+    monkeypatch.setattr("logit_loom.llamacpp.graph.Node.view", lambda *_: None)
+    assert np.array_equal(rows(zoo("dense"), LAST, *edits), mapped)

@@ -13,6 +13,7 @@ from logit_loom.core import InvalidInput, LoomError, Placement, Unsupported
 from logit_loom.core.files import atomic_write, reading, require_writable
 from logit_loom.models import locate
 
+from .controls import scaled
 from .output import AsJson, Directory, note, progress, write, write_json
 from .run import INTERRUPTED, ctrl_c_cancels
 
@@ -276,12 +277,4 @@ def _numbers(option: str, text: str | None, kind: type) -> list[Any] | None:
 def _loras(texts: list[str] | None) -> "list[Lora] | None":
     from logit_loom.diffusion import Lora
 
-    def parse(text: str) -> Lora:
-        path, _, scale = text.rpartition(":")
-        try:
-            factor = float(scale)
-        except ValueError:
-            return Lora(text)
-        return Lora(path, factor) if path else Lora(text)
-
-    return [parse(text) for text in texts] if texts else None
+    return [Lora(*scaled(text)) for text in texts] if texts else None

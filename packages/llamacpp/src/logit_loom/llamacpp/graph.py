@@ -1,6 +1,7 @@
 """A view of the compute graph that llama.cpp is about to run. All raw memory access is here."""
 
 import ctypes
+import math
 from collections.abc import Callable, Iterator
 from ctypes import c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache, cached_property
@@ -60,8 +61,22 @@ class Node(ctypes.Structure):
     def read(self) -> np.ndarray:
         """A copy of a dense tensor, from whichever device has it."""
         values = np.empty(self.shape, _DTYPES[self.type])
-        transfer("get")(self.address, values.ctypes.data, 0, values.nbytes)
+        _transfer("get")(self.address, values.ctypes.data, 0, values.nbytes)
         return values
+
+    def write(self, values: np.ndarray) -> None:
+        """Overwrite a plain tensor with as many float32 values."""
+        _transfer("set")(self.address, values.ctypes.data, 0, values.nbytes)
+
+    def view(self, shape: tuple[int, ...]) -> np.ndarray | None:
+        """A plain tensor's own memory, if the host has it. That is far quicker to get at."""
+        buffer = Node.from_address(self.view_src).buffer if self.view_src else self.buffer
+        is_host = _ggml("ggml_backend_buffer_is_host", ctypes.c_bool, c_void_p)
+        if not (buffer and self.data and is_host(buffer)):
+            return None
+        return np.ndarray(
+            shape, np.float32, (c_char * (4 * math.prod(shape))).from_address(self.data)
+        )
 
 
 class _Object(ctypes.Structure):
@@ -80,7 +95,7 @@ def _operation(op: int) -> str:
     return str(_ggml("ggml_op_name", c_char_p, c_int)(op).decode())
 
 
-def transfer(direction: str) -> Callable[[int, object, int, int], None]:
+def _transfer(direction: str) -> Callable[[int, object, int, int], None]:
     """``ggml_backend_tensor_get`` or ``_set``: (tensor, host memory, offset, size)."""
     return _ggml(f"ggml_backend_tensor_{direction}", None, c_void_p, c_void_p, c_size_t, c_size_t)
 

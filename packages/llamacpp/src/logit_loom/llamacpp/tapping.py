@@ -1,7 +1,7 @@
 """Decodes that stop at sites, to show their rows and take edited ones back."""
 
-import ctypes
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from logit_loom.core.edits import Hidden
 
 from .batch import Batch
 from .engine import Handle, api
-from .graph import Graph, Node, transfer
+from .graph import Graph, Node
 from .hook import Hook
 from .sites import Finder
 
@@ -49,6 +49,7 @@ class _Stop(NamedTuple):
     node: Node
     shape: tuple[int, ...]
     """Of all its rows."""
+    view: np.ndarray | None
 
 
 class Tapper:
@@ -57,7 +58,6 @@ class Tapper:
     def __init__(self, topology: Topology) -> None:
         self.hook = Hook()
         self._topology = topology
-        self._get, self._set = transfer("get"), transfer("set")
         self._stops: dict[int, _Stop] = {}
         self._found_for: tuple[int, tuple[Site, ...]] | None = None
 
@@ -70,7 +70,7 @@ class Tapper:
         self, context: Handle, batch: Batch, rows: Sequence[Row], indices: Sequence[int], tap: Tap
     ) -> None:
         """Decode one micro-batch: these rows, which have these indices in their call."""
-        reached, visit, get = [], tap.visit, self._get
+        reached, visit, count = [], tap.visit, len(rows)
         outputs = [index for index, row in zip(indices, rows, strict=True) if row.wants_logits]
 
         # Forgotten until this decode succeeds: one that is interrupted may go by unseen.
@@ -84,21 +84,19 @@ class Tapper:
             return self._stops
 
         def reach(address: int) -> None:
-            site, node, shape = self._stops[address]
+            site, node, shape, view = self._stops[address]
             reached.append(site)
             if site.kind == "attention_weights":
                 self._visit_attention(site, node, rows, indices, tap)
-                return
-            if shape[0] != len(rows) and shape[0] != len(outputs):
-                raise BackendError(f"{site} has {shape[0]} rows in a decode of {len(rows)}")
-            if shape[0]:
-                values = np.empty(shape, np.float32)
-                get(address, _address_of(values), 0, values.nbytes)
-                edited = visit(site, indices if shape[0] == len(rows) else outputs, values)
-                if edited is not None:
-                    self._write(
-                        address, values if edited is values else _checked(site, edited, shape)
-                    )
+            elif shape[0] != count and shape[0] != len(outputs):
+                raise BackendError(f"{site} has {shape[0]} rows in a decode of {count}")
+            elif shape[0]:
+                values = node.read().reshape(shape) if view is None else view.copy()
+                edited = visit(site, indices if shape[0] == count else outputs, values)
+                if edited is not None and view is None:
+                    node.write(_checked(site, edited, shape))
+                elif edited is not None and view is not None:
+                    view[...] = edited if edited is values else _checked(site, edited, shape)
 
         self.hook.run(lambda: batch.process(context, rows), begin, reach)
         if len(reached) != len(tap.sites):
@@ -113,15 +111,13 @@ class Tapper:
             shape = self._topology.shape(site)
             if (node := finder.find(site)) is None or not node.is_plain:
                 raise BackendError(f"the graph of this decode has no {site}")
+            view = None
             if site.kind != "attention_weights":
-                count, rest = divmod(int(np.prod(node.shape)), int(np.prod(shape)))
+                count, rest = divmod(math.prod(node.shape), math.prod(shape))
                 if rest:
                     raise BackendError(f"{site} has the shape {node.shape}, not rows of {shape}")
-                shape = (count, *shape)
-            yield node.address, _Stop(site, node, shape)
-
-    def _write(self, address: int, values: np.ndarray) -> None:
-        self._set(address, _address_of(values), 0, values.nbytes)
+                view = node.view(shape := (count, *shape))
+            yield node.address, _Stop(site, node, shape, view)
 
     def _visit_attention(
         self, site: Site, node: Node, rows: Sequence[Row], indices: Sequence[int], tap: Tap
@@ -146,12 +142,7 @@ class Tapper:
             edited = _checked(site, edited, values.shape)
             for new, (own, cells, positions) in zip(edited, places, strict=True):
                 own[:, cells] = new[:, positions]
-            self._write(node.address, weights)
-
-
-def _address_of(values: np.ndarray) -> object:
-    """Several times faster than ``values.ctypes``."""
-    return ctypes.byref(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]
+            node.write(weights)
 
 
 def _checked(site: Site, edited: Hidden, shape: tuple[int, ...]) -> np.ndarray:

@@ -120,7 +120,7 @@ class Pass:
         for capture, positions, rows in self._wanted.get(slot, ()):
             first, end = bisect_left(positions, capture._through), bisect_left(positions, length)
             rows = rows[first:end]
-            tables = {site: self._gather(site, rows) for site in capture} if rows else {}
+            tables = {site: self._gather(site, rows) for site in capture._shapes} if rows else {}
             capture._add(positions[first:end], tables, length)
 
     def _gather(self, site: Site, rows: list[int]) -> Hidden:
