@@ -1,6 +1,8 @@
 """Constrained output, against jsonschema, Python's re, and llama.cpp's own grammar sampler."""
 
 import dataclasses
+import datetime
+import itertools
 import json
 import re
 
@@ -155,7 +157,11 @@ def test_the_native_chain(tiny):
     assert re.fullmatch(r"[a-c]{5}\.", rest.match)
     assert (rest.match, rest.incomplete) == (again.match, False)
     assert tiny.complete("z", constraint=Choice(["no"]), **options).text == "no"
-    for text in ('root ::= root "a" | "b"', 'root ::= "a"{3000}', 'root ::= ("a"?)* x\nx ::= x'):
+    for text in (
+        'root ::= ws root "a" | "b"\nws ::= sp\nsp ::= " "?',
+        'root ::= "a"{3000}',
+        'root ::= ("a"?)* x\nx ::= x',
+    ):
         with pytest.raises(InvalidInput, match="llama.cpp refuses"):
             tiny.complete("z", constraint=Grammar(text), **options)
 
@@ -234,6 +240,57 @@ def test_its_state_forks_rewinds_and_survives_a_file(zoo, tmp_path, keep):
         assert session.resume().match == whole.match
 
 
+def chained(count):
+    links = {f"{n}": {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(count)}
+    return {"$defs": {**links, f"{count}": {}}, "$ref": "#/$defs/0"}
+
+
+def accepts(loom, constraint, text):
+    cursor = Guide(constraint, loom.backend).follow([])
+    for token in (*text.encode(), END):
+        if cursor.mask(np.zeros(loom.info.vocabulary_size, np.float32))[token]:
+            return False
+        cursor.take(token)
+    return True
+
+
+def test_no_number_outside_its_bounds_is_accepted(tiny):
+    edges = [-2, -1.5, -1, -0.5, -0.001, 0, 0.001, 0.25, 1, 1.5, 1.55, 10]
+    texts = [
+        *map(str, edges),
+        "-0",
+        "0.0",
+        "-0.0",
+        "1.0",
+        "1.50",
+        "0.0005",
+        "-0.0005",
+        "1.2",
+        "-1.2",
+        "-0.7",
+        "1.52",
+        "0.1",
+    ]
+    for low, high in itertools.combinations(edges, 2):
+        for keys in itertools.product(
+            ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+        ):
+            schema = {"type": "number", keys[0]: low, keys[1]: high}
+            valid, constraint = jsonschema.Draft202012Validator(schema).is_valid, JsonSchema(schema)
+            assert accepts(tiny, constraint, f"{(low + high) / 2:.4f}".rstrip("0").rstrip(".")), (
+                schema
+            )
+            assert [
+                t for t in texts if not valid(json.loads(t)) and accepts(tiny, constraint, t)
+            ] == [], schema
+
+
+def test_an_extra_key_cannot_spell_a_property(tiny):
+    constraint = JsonSchema({"type": "object", "properties": {"a": {"type": "integer"}}})
+    assert accepts(tiny, constraint, r'{"b": "x\n\""}')
+    assert not accepts(tiny, constraint, r'{"\u0061": "x"}')
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
@@ -258,6 +315,25 @@ def nested(depth):
         (lambda: JsonSchema(object()), InvalidInput, "not a JSON schema or a type"),
         (lambda: JsonSchema(nested(101)), InvalidInput, "nested more than 100"),
         (lambda: JsonSchema({"title": "x" * 2**20}), InvalidInput, "over the limit"),
+        (lambda: JsonSchema(chained(1000)), InvalidInput, "through its references"),
+        (lambda: Grammar("start: %json " + json.dumps(chained(1000))), InvalidInput, "references"),
+        (
+            lambda: Grammar("".join(f"r{n}: r{n + 1}\n" for n in range(2000))),
+            InvalidInput,
+            "references",
+        ),
+        (
+            lambda: Grammar(
+                "root ::= r0\nr4000 ::= root\n"
+                + "".join(f"r{n} ::= r{n + 1}\n" for n in range(4000))
+            ),
+            InvalidInput,
+            "references",
+        ),
+        (lambda: JsonSchema({"x": {"minProperties": 2}, "$ref": "#/x"}), Unsupported, "minProp"),
+        (lambda: JsonSchema({"enum": [[2**60]]}), Unsupported, "enum.*2.53"),
+        (lambda: JsonSchema(list[datetime.datetime]), Unsupported, "zone"),
+        (lambda: JsonSchema(dict[int, int]), Unsupported, "keys"),
         (lambda: Regex("(a"), InvalidInput, "unclosed group"),
         (lambda: Regex("a)|(b"), InvalidInput, "unopened group"),
         (lambda: Regex(r"[^\s\S]"), InvalidInput, "no text can meet"),
@@ -289,9 +365,10 @@ def test_refusals_come_before_any_token(tiny, make, error, match):
 def test_the_limits_leave_room(tiny):
     deepest = Grammar("root ::= " + "(" * 24 + '"a"' + ")+" * 24)
     chain = Grammar(
-        "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}\n" for n in range(2000)) + 'r2000 ::= "a"'
+        "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}\n" for n in range(1100)) + 'r1100 ::= "a"'
     )
     many = Choice([f"a{n}" for n in range(20_000)])
+    assert tiny.complete("a", constraint=JsonSchema(chained(390)), max_tokens=1).text == "["
     for constraint in (deepest, chain, many):
         assert tiny.complete("a", constraint=constraint, max_tokens=1).text == "a"
     assert tiny.complete("a", constraint=JsonSchema(nested(99)), max_tokens=1).tokens

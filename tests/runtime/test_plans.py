@@ -156,6 +156,8 @@ def test_a_prompt_is_appended_to_a_checkpoint(zoo, tmp_path):
         second.tokens
         == loom.complete([*first.checkpoint.tokens, 5, 6], max_tokens=3, exact=True).tokens
     )
+    with pytest.raises(InvalidInput, match="which it reads"):
+        loom.run(TextPlan(restore=path, captures=[CapturePlan(SITE, path=path)]))
     with pytest.raises(Incompatible, match="for the model"):
         zoo("qwen35").run(TextPlan(restore=path))
 

@@ -73,15 +73,22 @@ def test_reasoning_that_the_template_opened(tiny):
         "<think>\n", transforms=[saying(tiny, list(b"hm</think> ok"))], max_tokens=13
     )
     assert tiny.parse_chat(out, family="hermes") == Reply("ok", "hm", [])
+    forced = tiny.complete(
+        "<think>\n", constraint=tiny.tool_constraint(TOOLS, "ping", family="hermes")
+    )
+    assert tiny.parse_chat(forced, family="hermes").tool_calls == [PING]
 
 
 @pytest.mark.parametrize(
     ("template", "text"),
     [
         ("{{ '<|im_start|>' }}", f"<tool_call>{CALL}</tool_call>"),
+        ("<tool_call> <function-name> arguments", f"<tool_call>{CALL}</tool_call>"),
         ("<|start_header_id|>", CALL),
         ("[INST] [TOOL_CALLS]", f"[TOOL_CALLS][{CALL}]"),
         ("<start_of_turn>", None),
+        ("<tool_call> arguments <arg_key>", None),
+        ("<|im_start|> <|tool_list_start|>", None),
     ],
 )
 def test_the_family_comes_from_the_template(tmp_path, template, text):

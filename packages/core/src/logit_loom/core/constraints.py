@@ -2,33 +2,20 @@
 
 import json
 import re
-from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
-
-import msgspec
 
 from . import checks
 from .digests import digest
 from .documents import Record
-from .errors import InvalidInput, Unsupported
+from .errors import InvalidInput
 from .gbnf import Gbnf
-from .typed import require_shallow
+from .references import require_short_chains
+from .schemas import read_schema, subschemas
 
 MAX_BYTES = 2**20
-MAX_DEPTH = 100
 MAX_CHOICES = 2**16
-
-_SUBSCHEMAS = (
-    "items",
-    "additionalItems",
-    "additionalProperties",
-    "prefixItems",
-    "anyOf",
-    "oneOf",
-    "allOf",
-)
-_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 def _source(name: str, value: object) -> str:
@@ -97,12 +84,14 @@ class Grammar(Constraint, frozen=True, tag="grammar"):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check("text", lambda _, text: _source("grammar", text).removeprefix("\ufeff"))
-        found = "gbnf" if re.search(r"(?m)^[ \t]*[\w-]+[ \t]*::=", self.text) else "lark"
+        found = "gbnf" if re.search(r"(?:^|[\r\n])[ \t]*[\w-]+[ \t]*::=", self.text) else "lark"
         self._check(
             "syntax", lambda name, given: checks.one_of(name, given or found, ("gbnf", "lark"))
         )
         if self.syntax == "gbnf":
             Gbnf(self.text)
+        else:
+            _require_shallow_lark(self.text)
 
 
 class JsonSchema(Constraint, frozen=True, tag="json-schema"):
@@ -127,50 +116,24 @@ class JsonSchema(Constraint, frozen=True, tag="json-schema"):
 
 
 def _schema(name: str, value: Any) -> str:
-    closed = not isinstance(value, Mapping | str | bool)
-    try:
-        if isinstance(value, str):
-            value = json.loads(_source(name, value).removeprefix("\ufeff"))
-        elif closed:
-            own = getattr(value, "model_json_schema", None)
-            value = own() if own else msgspec.json.schema(value)
-        text = json.dumps({} if value is True else value, allow_nan=False, default=dict)
-        schema = json.loads(_source(name, text))
-    except InvalidInput:
-        raise
-    except RecursionError:
-        raise InvalidInput(f"the schema is nested more than {MAX_DEPTH} deep") from None
-    except Exception as error:  # A type's own hooks may raise anything.
-        raise InvalidInput(
-            f"{checks.show(value)} is not a JSON schema or a type: {error}"
-        ) from None
-    if not isinstance(schema, dict):
-        raise InvalidInput(f"a JSON schema is an object, not {checks.show(schema)}")
-    require_shallow("the schema", schema, MAX_DEPTH)
-    _prepare(schema, closed)
-    return json.dumps(schema, separators=(",", ":"))
+    given = _source(name, value) if isinstance(value, str) else value
+    return _source(name, json.dumps(read_schema(given), separators=(",", ":")))
 
 
-def _prepare(schema: object, closed: bool) -> None:
-    """Refuse what llguidance would accept and not enforce. It refuses the rest by itself."""
-    if isinstance(schema, list):
-        for item in schema:
-            _prepare(item, closed)
-    if not isinstance(schema, dict):
-        return
-    if "x-guidance" in schema:
-        raise Unsupported("the keyword x-guidance could switch enforcement off; remove it")
-    least, required = schema.get("minProperties"), schema.get("required")
-    certain = len(set(map(str, required))) if isinstance(required, list) else 0
-    if isinstance(least, int | float) and least > max(certain, 1):
-        raise Unsupported("the keyword minProperties cannot be enforced, since a key could repeat")
-    if closed and "properties" in schema:
-        schema.setdefault("additionalProperties", False)
-    for keyword in _SUBSCHEMAS:
-        _prepare(schema.get(keyword), closed)
-    for keyword in _NAMED_SUBSCHEMAS:
-        if isinstance(named := schema.get(keyword), dict):
-            _prepare(list(named.values()), closed)
+def _require_shallow_lark(text: str) -> None:
+    """Reads rules loosely, and so may see more references than there are."""
+    bare, at = [], 0
+    for match in re.finditer(r"%json\s*(?=\{)", text):
+        with suppress(json.JSONDecodeError, RecursionError):  # Which llguidance will report.
+            if match.start() >= at:
+                schema, end = json.JSONDecoder().raw_decode(text, match.end())
+                subschemas(schema)
+                bare, at = [*bare, text[at : match.start()]], end
+    parts = re.split(r"(?m)^[ \t]*[?!]?([\w-]+)[^:\n|\"/]*:", "".join(bare) + text[at:])
+    rules = dict(zip(parts[1::2], parts[2::2], strict=True))
+    refers = {name: re.findall(r"[\w-]+", body) for name, body in rules.items()}
+    depths = {name: 1 + min(body.count("("), 4) for name, body in rules.items()}
+    require_short_chains("grammar", refers, depths)
 
 
 AnyConstraint: TypeAlias = JsonSchema | Regex | Choice | Grammar

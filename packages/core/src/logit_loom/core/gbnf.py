@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from .errors import InvalidInput
+from .references import peel, require_short_chains
 
 MAX_DEPTH = 24
 MAX_RULES = 2**13
@@ -68,6 +69,42 @@ class Gbnf:
         for leaf in self.leaves:
             if leaf.kind == "name" and leaf.value not in self.rules:
                 raise _error(leaf.line, f"there is no rule named {leaf.value}")
+        refers = {name: _names(rule) for name, rule in self.rules.items()}
+        require_short_chains("grammar", refers, {n: _depth(rule) for n, rule in self.rules.items()})
+
+    def left_recursion(self) -> str | None:
+        """A rule that can come back to itself, or repeat, without reading anything."""
+        empty: set[str] = set()
+
+        def is_empty(node: Node) -> bool:
+            if isinstance(node, list):
+                return any(all(map(is_empty, items)) for items in node)
+            if isinstance(node, Repeat):
+                return not node.least or is_empty(node.node)
+            return node.value in empty if node.kind == "name" else node.value == '""'
+
+        def firsts(node: Node) -> Iterator[str]:
+            if isinstance(node, Repeat):
+                yield from firsts(node.node)
+            elif isinstance(node, Leaf):
+                yield from [node.value] if node.kind == "name" else []
+            else:
+                for items in node:
+                    reach = next(
+                        (n for n, item in enumerate(items) if not is_empty(item)), len(items)
+                    )
+                    yield from (name for item in items[: reach + 1] for name in firsts(item))
+
+        while more := {
+            name for name, rule in self.rules.items() if name not in empty and is_empty(rule)
+        }:
+            empty |= more
+        sound = set(peel({name: set(firsts(rule)) for name, rule in self.rules.items()}))
+        for name, rule in self.rules.items():
+            loops = (node for node in _walk(rule) if isinstance(node, Repeat) and node.most is None)
+            if name not in sound or any(is_empty(loop.node) for loop in loops):
+                return name
+        return None
 
     @property
     def leaves(self) -> Iterator[Leaf]:
@@ -212,3 +249,13 @@ def _walk(node: Node) -> Iterator[Node]:
         for items in node:
             for item in items:
                 yield from _walk(item)
+
+
+def _names(node: Node) -> set[str]:
+    return {leaf.value for leaf in _walk(node) if isinstance(leaf, Leaf) and leaf.kind == "name"}
+
+
+def _depth(node: Node) -> int:
+    if isinstance(node, list):
+        return 1 + max((_depth(item) for items in node for item in items), default=0)
+    return _depth(node.node) if isinstance(node, Repeat) else 0

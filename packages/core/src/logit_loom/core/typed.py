@@ -75,7 +75,7 @@ def convert(data: object, kind: Any, name: str) -> Any:
     _require_known(data, inspect.type_info(kind), name)
     try:
         return msgspec.convert(data, kind, strict=False, str_keys=True)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidInput(f"{name} is not valid: {error}".replace("`$.", "`")) from None
 
 

@@ -29,7 +29,13 @@ class NativeGrammar:
     def __init__(
         self, model: Handle, vocabulary: LlamaVocabulary, info: ModelInfo, text: str
     ) -> None:
-        if "\0" in text or any(leaf.kind == "token" for leaf in Gbnf(text).leaves):
+        parsed = Gbnf(text)
+        if rule := parsed.left_recursion():  # The engine misses some, and then fills the memory.
+            raise InvalidInput(
+                f"llama.cpp refuses left recursion and endless repeats of nothing, as in or under "
+                f"the rule {rule}; the default sampler takes them"
+            )
+        if "\0" in text or any(leaf.kind == "token" for leaf in parsed.leaves):
             raise Unsupported(
                 "the native sampler takes no grammar with tokens or NUL; use the default"
             )
@@ -38,7 +44,7 @@ class NativeGrammar:
             if not (pointer := api.llama_sampler_init_grammar(vocab, text.encode(), b"root")):
                 raise InvalidInput(
                     f"llama.cpp refuses this grammar ({recent_errors()}); "
-                    "the default sampler also takes left recursion and long repetitions"
+                    "the default sampler takes longer repetitions"
                 )
         self._model = model
         self._sampler = Handle(pointer, api.llama_sampler_free, model)

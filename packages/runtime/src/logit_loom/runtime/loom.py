@@ -45,7 +45,7 @@ from .embedding import embed
 from .exactness import exact_batch
 from .generation import Generation
 from .plans import TextPlan
-from .pool import DEFAULT_BATCH, Pool
+from .pool import DEFAULT_BATCH, DEFAULT_CONTEXT, Pool
 from .replay import Replay, replay
 from .replies import Family, Reply, find_family, parse_reply
 from .request import (
@@ -65,7 +65,6 @@ from .steering import Stack, SteeringOption, read_steering
 from .stream import Stream, drain
 from .tokenizing import Tokenizer
 
-DEFAULT_CONTEXT = 4096
 DEFAULT_BRANCHES = 8
 
 
@@ -156,7 +155,8 @@ class Loom:
         """
         found, before = self._family(family), ""
         if isinstance(out, Generation):
-            before = self.detokenize(out.receipt.prompt[-16:]).decode(errors="replace")
+            if not (held := out.receipt.constraint) or held.after is not None:  # Free to reason.
+                before = self.detokenize(out.receipt.prompt[-16:]).decode(errors="replace")
             out = self.detokenize(out.receipt.resumed).decode(errors="replace") + out.text
         from .tools import read_tools  # Which loads llguidance.
 

@@ -13,6 +13,7 @@ from .slot import Slot
 from .stream import Stream
 from .tokenizing import Tokenizer
 
+DEFAULT_CONTEXT = 4096
 DEFAULT_BATCH = 256
 
 

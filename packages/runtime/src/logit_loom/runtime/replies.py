@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -10,14 +11,14 @@ from logit_loom.core import Unsupported, checks
 
 Family: TypeAlias = Literal["hermes", "qwen-xml", "llama3", "mistral", "mistral-args"]
 
-# The first of these that a chat template spells decides its family.
-_SIGNS: tuple[tuple[str, Family], ...] = (
-    ("<function=", "qwen-xml"),
-    ("<tool_call>", "hermes"),
-    ("<|start_header_id|>", "llama3"),
-    ("[ARGS]", "mistral-args"),
-    ("[INST]", "mistral"),
-    ("<|im_start|>", "hermes"),
+# What a family's chat templates spell, and what only its look-alikes do. The first fit counts.
+_SIGNS: tuple[tuple[Family, tuple[str, ...], tuple[str, ...]], ...] = (
+    ("qwen-xml", ("<tool_call>", "<function=", "<parameter="), ()),
+    ("hermes", ("<tool_call>", "arguments"), ("<arg_key>", "<function=", "<invoke")),
+    ("llama3", ("<|start_header_id|>",), (">>>", "functools", "<function=")),
+    ("mistral-args", ("[TOOL_CALLS]", "[ARGS]"), ()),
+    ("mistral", ("[INST]",), ()),
+    ("hermes", ("<|im_start|>",), ("tool",)),
 )
 _SPACE = re.compile(r"\s*")
 _FUNCTION = re.compile(r"<function=([^<>\n]+)>")
@@ -49,10 +50,9 @@ _Reader: TypeAlias = Callable[[str, int, Schemas], tuple[list[ToolCall], int]]
 def find_family(template: str | None, family: str | None) -> Family:
     if family is not None:
         return checks.one_of("family", family, get_args(Family))  # type: ignore[return-value]
-    if "<|start_header_id|>" in (template or "") and "<tool_call>" not in (template or ""):
-        return "llama3"  # Whose own instructions may spell <function=.
-    for sign, found in _SIGNS:
-        if sign in (template or ""):
+    source = template or ""
+    for found, needed, foreign in _SIGNS:
+        if all(sign in source for sign in needed) and not any(sign in source for sign in foreign):
             return found
     raise Unsupported(
         f"this model's chat template is {'of an unknown family' if template else 'missing'}; "
@@ -137,10 +137,9 @@ def _xml(text: str, at: int, schemas: Schemas) -> tuple[ToolCall, int]:
     while parameter := _PARAMETER.match(text, at):
         name, arguments[name], at = parameter[1], parameter[2], parameter.end()
         if not is_text(properties.get(name)):
-            try:
-                arguments[name] = _DECODER.decode(parameter[2])
-            except ValueError:
-                continue
+            with suppress(ValueError):  # Then it is text after all.
+                value, end = _DECODER.raw_decode(text, _skip(text, parameter.start(2)))
+                arguments[name], at = value, _skip(text, end, "</parameter>")
     return ToolCall(function[1], arguments), _skip(text, at, "</function>")
 
 

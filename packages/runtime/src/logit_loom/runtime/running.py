@@ -20,7 +20,7 @@ from .capture import Capture
 from .checkpoint import Checkpoint, require_identity
 from .generation import Generation
 from .plans import TextPlan, VectorFile
-from .pool import DEFAULT_BATCH
+from .pool import DEFAULT_BATCH, DEFAULT_CONTEXT
 from .request import Options, read_cancel, require_room
 from .session import Session
 from .stream import Stream
@@ -136,6 +136,14 @@ class _Checked:
             exact, attention = header.allocation.exact, header.allocation.attention
             if header.request and header.request.keep and plan.resume:
                 context = context or header.allocation.context
+            if plan.resume and header.request and header.request.speculation:
+                context = context or min(
+                    max(
+                        header.allocation.context,
+                        len(self._past) + (plan.max_tokens or DEFAULT_CONTEXT),
+                    ),
+                    loom.info.trained_context,
+                )
         self.jobs = [loom._job(self._tokens, self._options, context)]
         context = context or loom._room(self.jobs)
         if checkpoint:
@@ -187,7 +195,12 @@ def _require_outputs(plan: TextPlan) -> None:
     paths = [p for p in (plan.checkpoint, *(c.path for c in plan.captures)) if isinstance(p, str)]
     if len({os.path.realpath(path) for path in paths}) < len(paths):
         raise InvalidInput("two of the plan's outputs have the same path")
+    # A checkpoint may take the place of the one that it went on from. Nothing else may.
+    inputs = [getattr(item, "path", None) for item in plan.steering]
     for path in paths:
+        for source in (*inputs, plan.restore if path != plan.checkpoint else None):
+            if source and os.path.realpath(source) == os.path.realpath(path):
+                raise InvalidInput(f"the plan would write over {path}, which it reads")
         require_writable(path)
         with suppress(OSError), Path(path).open("rb") as file:
             if file.read(4) == b"GGUF":

@@ -75,7 +75,7 @@ def _parameters(rule: str, tool: str, schema: Mapping[str, Any]) -> list[str]:
     _require_only(
         {"properties", "required", "additionalProperties", "$schema", *shared}, schema, tool
     )
-    if not isinstance(required, list) or any(name not in properties for name in required):
+    if not isinstance(required, list) or any(str(name) not in properties for name in required):
         raise InvalidInput(f"{tool} requires a parameter that it does not describe")
     rules, parts = [], []
     for n, (name, own) in enumerate(properties.items()):
@@ -89,6 +89,8 @@ def _parameters(rule: str, tool: str, schema: Mapping[str, Any]) -> list[str]:
             rules += [f"{value}: {value}_json {end}", f"{value}_json: {json_rule(whole)}"]
         elif "enum" not in own:
             rules.append(rf"{value}[lazy]: /(?s:.*)<\/parameter>/")
+        elif not isinstance(own["enum"], list) or not own["enum"]:
+            raise InvalidInput(f"the enum of {name} in {tool} must be a list of strings")
         else:
             rules.append(f"{value}: ({' | '.join(literal(str(it)) for it in own['enum'])}) {end}")
         opening = literal(f"<parameter={name}>\n")

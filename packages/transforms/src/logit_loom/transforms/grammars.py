@@ -22,6 +22,7 @@ from logit_loom.core import (
 )
 from logit_loom.core.constraints import Constraint
 from logit_loom.core.gbnf import Gbnf
+from logit_loom.core.schemas import narrow_bounds
 
 _SPECIAL = b"\xff"
 _LIMITS = llguidance.LLParserLimits(
@@ -124,7 +125,10 @@ def json_rule(schema: JsonSchema) -> str:
     """The right-hand side of a Lark rule for JSON that validates."""
     options = {"whitespace_pattern": _white(schema.whitespace)[1:-1]}
     guidance = options if schema.whitespace else {"whitespace_flexible": False}
-    return "%json " + json.dumps({**schema.to_dict(), "x-guidance": guidance})
+    # With \u and \/, an extra key could spell a property's name and dodge its schema.
+    escapes = {"json_allowed_escapes": 'nrbtf"\\'}
+    narrow_bounds(plain := schema.to_dict())
+    return "%json " + json.dumps({**plain, "x-guidance": {**guidance, **escapes}})
 
 
 def _white(most: int) -> str:
