@@ -1,0 +1,102 @@
+"""Workers as actors on a Ray cluster."""
+
+import importlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from logit_loom.core import InvalidInput, Unsupported, checks
+
+from .pool import Factory, Job, Result, WorkerLost
+from .remote import MAX_WORKERS, Host, Link, RemotePool
+
+
+class RayPool(RemotePool[Job, Result]):
+    """Workers on the running cluster at ``address``, or on the one that Ray is connected to.
+
+    Each reserves ``resources``, such as ``{"CPU": 4, "GPU": 1}``; one CPU unless told. Without
+    ``workers``, there are as many as the cluster has room for. Every node needs this package,
+    the factory's module and the files that it opens.
+    """
+
+    def __init__(
+        self,
+        factory: Factory[Job, Result],
+        workers: int | None = None,
+        *,
+        address: str | None = None,
+        resources: Mapping[str, float] | None = None,
+        retries: int = 2,
+    ) -> None:
+        super().__init__(factory, 1 if workers is None else workers, retries)
+        self._needs = {
+            name: checks.number(f"resources[{name!r}]", amount, 1e-4, 1e18)
+            for name, amount in (resources or {"CPU": 1}).items()
+        }
+        try:
+            self._ray: Any = importlib.import_module("ray")
+        except ImportError:
+            raise Unsupported("Ray is not installed; install logit-loom-executor[ray]") from None
+        self._connected_here = not self._ray.is_initialized()
+        if self._connected_here:
+            try:
+                self._ray.init(address or "auto", log_to_driver=False, logging_level="error")
+            except (OSError, ValueError, RuntimeError) as error:
+                raise InvalidInput(f"no Ray cluster at {address or 'auto'}: {error}") from None
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        room = sum(
+            min(int(node.get(name, 0) / amount) for name, amount in self._needs.items())
+            for node in nodes
+        )
+        if workers is None:
+            if not room:
+                self.close()
+                raise Unsupported(
+                    f"none of the cluster's {len(nodes)} nodes has {self._needs}; ask for less, "
+                    "or give a number of workers to wait for nodes that will join"
+                )
+            self.workers = min(room, MAX_WORKERS)
+
+    def _connect(self, factory: bytes) -> Link:
+        others = dict(self._needs)
+        actor = self._ray.remote(Host).options(
+            num_cpus=others.pop("CPU", 0),
+            num_gpus=others.pop("GPU", 0),
+            resources=others,
+            max_concurrency=2,  # A job, and its cancellation.
+        )
+        return _Actor(self._ray, actor.remote(factory))
+
+    def _close(self) -> None:
+        super()._close()
+        if self._connected_here:
+            self._connected_here = False
+            self._ray.shutdown()
+
+
+class _Actor:
+    def __init__(self, ray: Any, handle: Any) -> None:
+        self._ray, self._handle = ray, handle
+        self._answer: Any = None
+
+    def send(self, ticket: int, job: bytes | None) -> None:
+        self._answer = self._handle.call.remote(ticket, job)
+
+    def receive(self, seconds: float) -> bytes | None:
+        if self._answer is None or not self._ray.wait([self._answer], timeout=seconds)[0]:
+            return None
+        answer, self._answer = self._answer, None
+        try:
+            return bytes(self._ray.get(answer))
+        except self._ray.exceptions.RayError as error:
+            raise WorkerLost(f"a Ray worker was lost ({type(error).__name__})") from error
+
+    def cancel(self, ticket: int) -> None:
+        self._handle.cancel.remote(ticket)
+
+    def close(self, grace: float) -> None:
+        with suppress(self._ray.exceptions.RayError):
+            if self._answer is not None:
+                self._ray.get(self._answer, timeout=grace or 1e-3)
+            self._ray.get(self._handle.close.remote(), timeout=grace or 1e-3)
+        self._ray.kill(self._handle)
