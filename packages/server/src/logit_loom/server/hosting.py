@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Self
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from logit_loom.core import BackendError, InvalidInput, checks
+from logit_loom.core import InvalidInput, checks
 
 from .guards import Access, Guard
 
@@ -30,9 +30,11 @@ class Server:
         public: Collection[str] = ("/health",),
         drain: float = 30,
     ) -> None:
-        access = access or Access()
+        self._app, access = app, access or Access()
+        self._failure: Exception | None = None
         config = uvicorn.Config(
-            Guard(app, access, public),
+            Guard(self._watched, access, public),
+            interface="asgi3",
             lifespan="on",
             ws="none",
             log_config=None,
@@ -57,8 +59,18 @@ class Server:
             except SystemExit:
                 if self._uvicorn.started:
                     raise
-        if not self._uvicorn.started and not self._uvicorn.stopped:
-            raise BackendError("the server failed to start; its log has the details")
+        if self._failure:
+            raise self._failure
+
+    async def _watched(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The app. What keeps it from starting is for ``run`` to raise, not for uvicorn to log."""
+        if scope["type"] != "lifespan":
+            return await self._app(scope, receive, send)
+        try:
+            return await self._app(scope, receive, lambda it: send({**it, "message": ""}))
+        except Exception as error:
+            self._failure = error
+            raise
 
     def stop(self) -> None:
         """Begin to drain. Any thread may call it."""
