@@ -1,4 +1,4 @@
-"""What every pool promises. Ray's turn is in test_ray.py."""
+"""What every pool promises. Ray's turn is in tests/cli/test_batch.py."""
 
 import itertools
 import os

@@ -1,9 +1,11 @@
 """Workers as actors on a Ray cluster."""
 
 import importlib
+import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from logit_loom.core import InvalidInput, Unsupported, checks
 
@@ -39,10 +41,7 @@ class RayPool(RemotePool[Job, Result]):
             raise Unsupported("Ray is not installed; install logit-loom-executor[ray]") from None
         self._connected_here = not self._ray.is_initialized()
         if self._connected_here:
-            try:
-                self._ray.init(address or "auto", log_to_driver=False, logging_level="error")
-            except (OSError, ValueError, RuntimeError) as error:
-                raise InvalidInput(f"no Ray cluster at {address or 'auto'}: {error}") from None
+            _join(self._ray, address or "auto")
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         room = sum(
             min(int(node.get(name, 0) / amount) for name, amount in self._needs.items())
@@ -72,6 +71,19 @@ class RayPool(RemotePool[Job, Result]):
         if self._connected_here:
             self._connected_here = False
             self._ray.shutdown()
+
+
+def _join(ray: Any, address: str) -> None:
+    """Join a cluster that is running. None is ever started."""
+    try:
+        if address != "auto":  # Ray itself would go on trying for minutes.
+            where = urlsplit(address if "://" in address else f"//{address}")
+            if not where.hostname or not where.port:
+                raise ValueError("give HOST:PORT, ray://HOST:PORT or auto")
+            socket.create_connection((where.hostname, where.port), timeout=10).close()
+        ray.init(address, log_to_driver=False, logging_level="error")
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InvalidInput(f"no Ray cluster at {address}: {error}") from None
 
 
 class _Actor:
