@@ -210,7 +210,7 @@ def test_on_ray_a_killed_worker_changes_no_result(long, cluster, tmp_path):
     command = [*long[0], "-o", output, "--ray", cluster.address]
     with subprocess.Popen(command, env=cluster.env, stderr=PIPE, text=True) as driver:
         eventually(lambda: written(output) >= ROWS // 2 or driver.poll() is not None)
-        eventually(lambda: actors(cluster) or driver.poll() is not None)[0].kill()
+        max(eventually(lambda: actors(cluster)), key=lambda it: it.cpu_times().user).kill()
         said = driver.communicate()[1]
     assert (driver.returncode, "starting another" in said) == (0, True), said
     assert b'"attempts": 2' in output.read_bytes()

@@ -7,7 +7,6 @@ import pytest
 
 from logit_loom.core import Add, InvalidInput, Poisoned, Site
 from logit_loom.runtime import Loom
-from logit_loom.testing.tiny import KINDS
 from tests.support.faults import Hooked, fail_once
 
 LONG = [n * 7 % 256 for n in range(600)]
@@ -19,7 +18,7 @@ async def drained(stream):
     return stream
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["dense", "sliding-window", "qwen35"])
 def test_scores_are_those_of_a_fresh_context_whatever_ran_before(zoo, kind):
     loom, push = zoo(kind), Add(Site("embedding"), [0.5] * 64)
     cases = [(LONG[:n], ()) for n in (600, 257, 1, 600, 256)]

@@ -86,7 +86,7 @@ def serve(
         exact=exact,
         queue=queue,
         steering=steering,
-        template=chat_template and read_text(chat_template),
+        template=read_text(chat_template) if chat_template else None,
         receipts=_size("--receipts", receipts),
     )
     budget = None if memory is None else _size("--memory", memory)

@@ -137,8 +137,9 @@ class Scheduler:
     @property
     def load(self) -> tuple[int, int]:
         """How many generations have a slot, and how many are in line for one."""
-        batcher = self._worker and self._worker.batcher
-        return (0, 0) if batcher is None else (len(batcher.running), len(batcher.waiting))
+        if not (worker := self._worker):
+            return 0, 0
+        return len(worker.batcher.running), len(worker.batcher.waiting)
 
     def _require_open(self) -> "_Worker":
         if self._worker is None:

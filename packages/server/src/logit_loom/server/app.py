@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -26,7 +25,7 @@ from .settings import Settings
 
 def _off_the_loop(prepare: Callable[[Service, object], Choices | Data]) -> Handler:
     """Tokenizing, rendering a template and compiling a grammar must not hold up other streams."""
-    return partial(asyncio.to_thread, prepare)
+    return lambda service, body: asyncio.to_thread(prepare, service, body)
 
 
 _POSTS: dict[str, Handler] = {

@@ -139,7 +139,7 @@ class Service:
             message = f"there is no model {checks.show(model)} here; this server has {names}"
             raise Refusal(message, "model_not_found", status=404, param="model")
         steering: list[ControlVector | Lora] = []
-        for steer in (*([Steer(model)] if model in known else ()), *chosen):
+        for steer in (*([Steer(model)] if model and model in known else ()), *chosen):
             if (item := known.get(steer.name)) is None:
                 raise Refusal(
                     f"no vector or adapter was named {checks.show(steer.name)} at start-up; "

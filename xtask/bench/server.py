@@ -1,0 +1,221 @@
+"""Eight clients on SmolLM2 Q8_0: loom serve against two other servers, and a long mixed run.
+
+llama-server is looked for in $LLAMA_SERVER and on the PATH. conda-forge's llama.cpp has it.
+"""
+
+import itertools
+import json
+import os
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPResponse
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from logit_loom.core import Site, SteeringVector
+from logit_loom.testing import tiny_model
+from logit_loom.testing.adapters import seeded_adapter
+
+from .. import environment
+from ..small_model import small_model
+from .harness import Report, Settings, speed
+
+PAIRS = 7
+CLIENTS = 8
+TOKENS = 32
+CONTEXT = 512
+MIXED = 2000
+
+LOOM = [sys.executable, "-m", "logit_loom.cli", "serve"]
+SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0}
+PLACES = "Rome", "Kyoto", "Cairo", "Lima", "Oslo", "Delhi", "Lagos", "Quebec"
+
+
+def run(settings: Settings) -> bool:
+    report = Report(settings)
+    _against_peers(report, small_model(), settings)
+    _mixed(report)
+    return report.passed
+
+
+class Running:
+    """A server's process and port."""
+
+    def __init__(self, process: subprocess.Popen[bytes], port: int) -> None:
+        self.process, self.port = process, port
+        self.waits: list[float] = []
+        self._rounds = itertools.count(1900)
+
+    @contextmanager
+    def ask(self, path: str, body: object = None) -> Iterator[HTTPResponse]:
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=300)) as connection:
+            data, headers = json.dumps(body), {"content-type": "application/json"}
+            connection.request(*(("GET", path) if body is None else ("POST", path, data, headers)))
+            with connection.getresponse() as response:
+                yield response
+
+    def round(self) -> float:
+        """Tokens per second while each client streams one completion of a prompt that is new."""
+        year = next(self._rounds)
+
+        def client(n: int) -> int:
+            prompt = f"{PLACES[n]} in {year}: the long history of the city begins with"
+            body = {"prompt": prompt, "max_tokens": TOKENS, "seed": n, "stream": True, **SAMPLING}
+            began, times = time.perf_counter(), []
+            with self.ask("/v1/completions", body) as response:
+                for line in response:
+                    if line.startswith(b"data: {") and json.loads(line[6:])["choices"][0]["text"]:
+                        times.append(time.perf_counter())
+            self.waits.append(times[0] - began)
+            return len(times)
+
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            return speed(lambda: sum(clients.map(client, range(CLIENTS))))
+
+
+@contextmanager
+def _started(*command: object) -> Iterator[Running]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    line = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.TemporaryFile() as log, subprocess.Popen(line, stdout=log, stderr=log) as process:
+        try:
+            site = Running(process, port)
+            while not _is_up(site):
+                if process.poll() is not None:
+                    log.seek(0)
+                    sys.exit(f"{log.read().decode(errors='replace')}\nfailed: {' '.join(line)}")
+                time.sleep(0.1)
+            yield site
+        finally:
+            process.terminate()
+
+
+def _is_up(site: Running) -> bool:
+    body = {"prompt": "a", "max_tokens": 1}
+    with suppress(ConnectionError), site.ask("/v1/completions", body) as response:
+        return response.status == 200
+    return False
+
+
+def _against_peers(report: Report, path: Path, settings: Settings) -> None:
+    if not all(map(find_spec, ("fastapi", "pydantic_settings", "sse_starlette"))):
+        environment.pip("Installing the peer's server", "install", "llama-cpp-python[server]")
+    threads, native = settings.threads, shutil.which(os.environ.get("LLAMA_SERVER", "llama-server"))
+    commands = {
+        "loom serve": (
+            *(*LOOM, path, "--device", "cpu", "--threads", threads),
+            *("--branches", CLIENTS, "--context", CONTEXT),
+        ),
+        # By default it ends a stream when another request comes, and keeps every row's logits.
+        "llama-cpp-python's server": (
+            *(sys.executable, "-m", "llama_cpp.server", "--model", path, "--n_ctx", CONTEXT),
+            *("--n_threads", threads, "--n_threads_batch", threads, "--verbose", False),
+            *("--interrupt_requests", False, "--logits_all", False),
+        ),
+        "llama-server": (
+            *(native, "-m", path, "-t", threads, "-tb", threads, "-ngl", 0),
+            *("-np", CLIENTS, "-c", CLIENTS * CONTEXT),
+        ),
+    }
+    print(f"Tokens per second, {CLIENTS} clients of {TOKENS} tokens each, {threads} threads:")
+    with ExitStack() as stack:
+        sites = {
+            name: stack.enter_context(_started(*command))
+            for name, command in commands.items()
+            if command[0]
+        }
+        for name, target in (("llama-cpp-python's server", 2), ("llama-server", 0.9)):
+            if name in sites:
+                report.compare(
+                    f"against {name}", sites["loom serve"].round, sites[name].round, target
+                )
+            else:
+                report.line(f"against {name}", "not found", (f">= {target}", False))
+    print("Time to the first token, when all the clients ask at once:")
+    for name, site in sites.items():
+        cuts = statistics.quantiles(site.waits[CLIENTS:], n=20)
+        report.line(name, f"median {cuts[9] * 1e3:.0f} ms, 95th percentile {cuts[18] * 1e3:.0f} ms")
+
+
+def _request(n: int) -> tuple[str, dict[str, Any], int]:
+    """A path, a body and the status that it should get. Some repeat, and some never do."""
+    kind, variant = n % 10, n // 10 % 20
+    text = {"prompt": f"request {variant} " * variant + "a", "max_tokens": 12, "seed": variant}
+    chat = {"messages": [{"role": "user", "content": text["prompt"]}], "seed": variant}
+    schema = {"type": "json_schema", "json_schema": {"schema": {"enum": [n, -n]}}}
+    steering = [{"name": name, "strength": n / MIXED} for name in ("vector", "adapter")]
+    kinds: list[tuple[str, dict[str, Any], int]] = [
+        ("/v1/completions", {**text, "n": 2}, 200),
+        ("/v1/completions", {**text, "stream": True}, 200),
+        ("/v1/completions", {**text, "echo": True, "logprobs": 2, "max_tokens": 0}, 200),
+        ("/v1/completions", {**text, "steering": steering}, 200),
+        ("/v1/chat/completions", {**chat, "max_tokens": 12, "stream": True}, 200),
+        ("/v1/chat/completions", {**chat, "response_format": schema}, 200),
+        ("/v1/embeddings", {"input": text["prompt"]}, 200),
+        ("/v1/plans", {"prompt": text["prompt"], "max_tokens": 8}, 200),
+        ("/v1/completions", {**text, "best_of": 3}, 400),
+        ("/v1/completions", {**text, "stream": True, "max_tokens": 250, "user": "leaves"}, 200),
+    ]
+    return kinds[kind]
+
+
+def _content(data: bytes) -> object:
+    """What an answer says, without its id and times. None if it is not whole."""
+    if not data.startswith(b"data: "):
+        answer = json.loads(data)
+        return next(answer[k] for k in ("choices", "data", "tokens", "error") if k in answer)
+    *events, last = (line[6:] for line in data.splitlines() if line)
+    return [json.loads(it)["choices"] for it in events] if last == b"[DONE]" else None
+
+
+def _mixed(report: Report) -> None:
+    """On a tiny model, where a leak has no weights to hide behind."""
+    first: dict[str, object] = {}
+
+    def is_answered(n: int) -> bool:
+        path, body, status = _request(n)
+        with site.ask(path, body) as response:
+            if "user" in body:
+                return response.readline().startswith(b"data: {")
+            content = _content(response.read())
+        same = first.setdefault(json.dumps([path, body]), content) == content
+        return response.status == status and content is not None and same
+
+    def gauge(name: str) -> float:
+        with site.ask("/metrics") as response:
+            lines = response.read().decode().splitlines()
+        return next(float(line.split()[1]) for line in lines if line.startswith(f"{name} "))
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(CLIENTS) as clients:
+        model = tiny_model(Path(folder, "tiny.gguf"), weights="q8_0")
+        adapter, vector = (
+            seeded_adapter(Path(folder, "adapter.gguf"), model),
+            Path(folder, "vector"),
+        )
+        SteeringVector({Site("residual", 0): np.ones(64)}).save(vector)
+        options = "--exact", "--threads", 1, "--context", CONTEXT, "--receipts", "256KiB"
+        with _started(*LOOM, model, *options, "--vector", vector, "--lora", adapter) as site:
+            list(clients.map(is_answered, range(-400, 0)))
+            before = gauge("process_resident_memory_bytes")
+            lost = MIXED - sum(clients.map(is_answered, range(MIXED)))
+            after = gauge("process_resident_memory_bytes")
+            time.sleep(0.5)
+            left = gauge("loom_requests_admitted") + gauge("loom_generations_running")
+    print(f"{MIXED:,} mixed requests from {CLIENTS} clients, after 400 to warm up:")
+    report.line("lost, or unlike an earlier answer to the same", str(lost), ("0", not lost))
+    report.line("places and branches still held at the end", f"{left:.0f}", ("0", not left))
+    growth = after / before - 1
+    figure = f"{growth:+.2%}  ({before / 1e6:.1f} to {after / 1e6:.1f} MB)"
+    report.line("resident memory", figure, ("< 3%", growth < 0.03))
