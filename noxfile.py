@@ -1,6 +1,6 @@
 """Every check. `python -m xtask test` runs them all, and `-s NAME` picks some.
 
-The sessions share the environment in .xtask/, so that the engine is built once. They inherit the
+The sessions share the environment in .xtask/, so that each engine is built once. They inherit the
 caller's variables, HF_HUB_* and PIP_* among them.
 """
 
@@ -16,9 +16,9 @@ from xtask import environment
 nox.options.default_venv_backend = "none"
 
 
-def run(session: nox.Session, tool: str, *arguments: str) -> None:
+def run(session: nox.Session, tool: str, *arguments: str, **variables: str) -> None:
     environment.ensure("engine", "dev")
-    session.run(str(environment.scripts(environment.VENV) / tool), *arguments)
+    session.run(str(environment.scripts(environment.VENV) / tool), *arguments, env=variables)
 
 
 @nox.session
@@ -42,11 +42,13 @@ def imports(session: nox.Session) -> None:
 
 @nox.session
 def packaging(session: nox.Session) -> None:
-    """Build every distribution, install each alone, and generate text from an install."""
+    """Build every distribution, install each alone, and generate from an install."""
     run(session, "python", "-m", "xtask.dist", "--check")
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run pytest. Arguments after `--` go to it."""
-    run(session, "python", "-m", "pytest", *session.posargs)
+    """Run pytest in two processes. Arguments after `--` go to it in place of that."""
+    arguments = session.posargs or ["-n", "2", "--dist", "loadfile"]
+    # The engines' idle threads would otherwise spin on the cores that the other process needs.
+    run(session, "python", "-m", "pytest", *arguments, OMP_WAIT_POLICY="passive")

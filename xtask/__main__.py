@@ -13,7 +13,7 @@ from . import environment
 TASKS = {
     "demo": ("fetch a small model and show the library at work", ["engine"], ["xtask.demo"]),
     "test": ("run every check; arguments go to nox", ["engine", "dev"], ["nox"]),
-    "bench": ("run a benchmark: text or branches", ["engine"], ["xtask.bench"]),
+    "bench": ("run a benchmark; --help lists them", ["engine"], ["xtask.bench"]),
     "models": ("list, fetch, verify or convert models", [], ["logit_loom.cli", "models"]),
     "loom": ("run the loom command from this checkout", ["engine"], ["logit_loom.cli"]),
     "dist": ("build every sdist and wheel into dist/", ["dev"], ["xtask.dist"]),
@@ -30,6 +30,10 @@ def main() -> int:
     )
     parser.add_argument("task", choices=TASKS, metavar="TASK")
     _, layers, module = TASKS[parser.parse_args(sys.argv[1:2]).task]
+    if sys.argv[1] == "loom":
+        layers = environment.layers_for_loom(sys.argv[2:])
+    if sys.argv[1] == "bench" and "image" in sys.argv[2:]:
+        layers = ["sdcpp"]
     environment.ensure(*layers)
     with subprocess.Popen([environment.PYTHON, "-m", *module, *sys.argv[2:]]) as task:
         while True:

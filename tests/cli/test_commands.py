@@ -13,7 +13,7 @@ import msgspec
 import pytest
 
 from logit_loom.core import Dry, Lora, Mirostat, Receipt, Regex, Sampling, Site, SteeringVector, Xtc
-from logit_loom.testing.adapters import seeded_adapter
+from logit_loom.testing import seeded_adapter
 
 LOOM = [sys.executable, "-m", "logit_loom.cli"]
 
@@ -129,6 +129,7 @@ def test_list_says_what_has_been_run(smollm_path):
     assert {p["id"]: (p["runnable"], p["tested"].startswith("Not run")) for p in listed} == {
         "smollm2-135m": (True, False),
         "qwen3-0.6b-q8-0": (True, True),
+        "ddpm-cifar10-32": (True, False),
         "minit2i-b16": (False, True),
         "krea-2-turbo": (False, True),
     }
