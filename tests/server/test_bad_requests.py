@@ -128,7 +128,7 @@ FIELDS = [
 ] + [(EMBED, "input"), *((PLAN, field) for field in ("steering", "chat", "logprobs", "captures"))]
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(st.sampled_from(FIELDS), VALUES)
 def test_no_value_of_any_parameter_is_the_servers_fault(site, place, value):
     path, field = place

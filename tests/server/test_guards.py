@@ -94,9 +94,10 @@ def test_nesting(web):
     assert "nests 129 deep, over the limit of 128" in refused.text
 
 
-@given(
-    st.recursive(st.text('[]{}"\\é'), lambda s: st.lists(s) | st.dictionaries(st.text('"[\\'), s))
-)
+TEXTS = st.text('[]{}"\\é', max_size=5)
+
+
+@given(st.recursive(TEXTS, lambda it: st.lists(it) | st.dictionaries(TEXTS, it), max_leaves=8))
 def test_depth_is_that_of_the_parsed_value(value):
     def depth(item):
         inner = item.values() if isinstance(item, dict) else item

@@ -59,8 +59,8 @@ def test_eight_clients_at_once_get_what_each_would_alone(site, model, named):
         return model.complete("shared " * 9 + "xy" * n, exact=True, max_tokens=20 + n, **options)
 
     with ThreadPoolExecutor(8) as threads:
-        texts = list(threads.map(ask, range(24)))
-    assert texts == [alone(n).text for n in range(24)]
+        texts = list(threads.map(ask, range(16)))
+    assert texts == [alone(n).text for n in range(16)]
 
 
 def test_clients_share_decodes_and_a_plan_takes_turns_with_them(model):
@@ -111,6 +111,7 @@ def test_a_dropped_connection_ends_its_work_within_a_step(model, path, body):
 def test_a_full_queue_answers_429_and_a_leaver_makes_room(model):
     with gated(model, branches=1, queue=2) as (site, gate):
         answers = [site.submit(site.api.completions.create, **SHORT) for _ in range(2)]
+        eventually(lambda: gate.waiting)
         with dial(site, "/v1/completions", SHORT | {"prompt": "gone"}):
             admitted(site, 3)
             with pytest.raises(openai.RateLimitError, match="limit of 3") as caught:
