@@ -13,6 +13,7 @@ BENCHMARKS = (
     "reference",
     "tokenizer",
     "image",
+    "server",
 )
 
 parser = argparse.ArgumentParser(prog="python -m xtask bench")

@@ -16,6 +16,7 @@ from logit_loom.models import locate
 from logit_loom.runtime import Generation, Loom, Options, TextPlan
 
 from . import controls
+from .batch import Output, Plans, Ray, Workers, run_batch
 from .output import AsJson, Directory, note, read_input, write, write_json
 
 INTERRUPTED = 130
@@ -40,6 +41,10 @@ def run(
         Path | None,
         typer.Option(help="A text plan in JSON or TOML, in place of a prompt and options."),
     ] = None,
+    batch: Plans = None,
+    output: Output = None,
+    workers: Workers = None,
+    ray: Ray = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message, with --chat.")] = None,
     special: Annotated[
@@ -128,6 +133,26 @@ def run(
         raise InvalidInput("--system needs --chat")
     if logprobs is not None and not as_json:
         raise InvalidInput("--logprobs needs --json")
+    if batch:
+        _require_only(context, "batch", "output", "workers", "ray", "exact")
+        if output is None:
+            raise InvalidInput("--batch needs -o, the file for its results")
+        with ctrl_c_cancels() as cancel:
+            summary = run_batch(
+                locate(model, directory),
+                batch,
+                output,
+                workers=workers,
+                ray=ray,
+                exact=exact,
+                device=device,
+                threads=threads,
+                cancel=cancel,
+            )
+        summary.report(as_json)
+        raise typer.Exit(INTERRUPTED if cancel.cancelled else min(summary.failed, 1))
+    if (output, workers, ray) != (None, None, None):
+        raise InvalidInput("-o, --workers and --ray need --batch")
     if (prompt is None) == (plan is None):
         raise InvalidInput("give a prompt or --plan, and not both")
     path = locate(model, directory)
@@ -137,7 +162,7 @@ def run(
             if other and receipt.exists() and other.exists() and receipt.samefile(other):
                 raise InvalidInput(f"--receipt {receipt} would replace the {name}")
     if plan:
-        _require_only_plan(context)
+        _require_only(context, "plan", "receipt")
         whole = TextPlan.load(plan)
         with Loom.load(path, device=device, threads=threads) as loom, ctrl_c_cancels() as cancel:
             shown = None if as_json else lambda event: write(event.text)
@@ -171,12 +196,12 @@ def run(
     _finish(stream.result, stream.result.to_dict() if as_json else None, cancel)
 
 
-def _require_only_plan(context: typer.Context) -> None:
-    beside = {"model", "plan", "receipt", "as_json", "device", "threads", "directory"}
+def _require_only(context: typer.Context, mode: str, *allowed: str) -> None:
+    beside = {"model", mode, *allowed, "as_json", "device", "threads", "directory"}
     for option in context.command.params:
         source = context.get_parameter_source(option.name or "")
         if option.name not in beside and source and source.name == "COMMANDLINE":
-            raise InvalidInput(f"{option.opts[0]} cannot go with --plan; put it in the plan")
+            raise InvalidInput(f"{option.opts[0]} cannot go with --{mode}; put it in the plan")
 
 
 def _finish(out: Generation, document: object, cancel: CancellationToken) -> None:

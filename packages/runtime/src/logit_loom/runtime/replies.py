@@ -14,7 +14,11 @@ Family: TypeAlias = Literal["hermes", "qwen-xml", "llama3", "mistral", "mistral-
 # What a family's chat templates spell, and what only its look-alikes do. The first fit counts.
 _SIGNS: tuple[tuple[Family, tuple[str, ...], tuple[str, ...]], ...] = (
     ("qwen-xml", ("<tool_call>", "<function=", "<parameter="), ()),
-    ("hermes", ("<tool_call>", "arguments"), ("<arg_key>", "<function=", "<invoke")),
+    (
+        "hermes",
+        ("<tool_call>", "arguments"),
+        ("<arg_key>", "<function=", "<invoke", "<tool_calls>"),
+    ),
     ("llama3", ("<|start_header_id|>",), (">>>", "functools", "<function=")),
     ("mistral-args", ("[TOOL_CALLS]", "[ARGS]"), ()),
     ("mistral", ("[INST]",), ()),
