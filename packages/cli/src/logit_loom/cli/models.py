@@ -11,8 +11,9 @@ from logit_loom.core import file_digest
 from logit_loom.models.profiles import find_profile
 
 from .output import AsJson, Directory, megabytes, note, progress, write, write_json, write_table
+from .project import project, verify_projection
 
-app = typer.Typer(help="List, fetch, verify and convert models.", no_args_is_help=True)
+app = typer.Typer(help="List, fetch, verify, convert and project models.", no_args_is_help=True)
 
 ProfileId = Annotated[str, typer.Argument(metavar="ID", help="A profile from `loom models list`.")]
 
@@ -122,3 +123,7 @@ def convert(
         write_json({"path": str(target), "sha256": file_digest(target)})
     else:
         write(f"{target}\n")
+
+
+app.command()(project)
+app.command("verify-projection")(verify_projection)

@@ -17,6 +17,7 @@ from .interventions import Blend, ChannelBias, Scale
 from .loom import ImageLoom
 from .plans import ImagePlan
 from .png import read_receipt
+from .projection import ProjectionManifest, project, verify_projection
 from .receipts import ImageReceipt
 from .replay import ImageReplay
 from .schedules import Schedule
@@ -42,9 +43,12 @@ __all__ = [
     "ImageStep",
     "ImageTopology",
     "Lora",
+    "ProjectionManifest",
     "Scale",
     "Scene",
     "Schedule",
     "contact_sheet",
+    "project",
     "read_receipt",
+    "verify_projection",
 ]
