@@ -1,0 +1,160 @@
+"""Sweeps: take each part of the model away in turn, and see how much the predictions move."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from logit_loom.core import InvalidInput, Site
+from logit_loom.core.backend import Logits
+from logit_loom.core.documents import Record
+from logit_loom.core.edits import Edit
+
+from .figures import Cell, Figure, Result, Table
+from .jobs import Work
+from .passes import Reader, log_softmax
+from .spelling import Speller
+from .subject import Subject
+from .trials import run_trials
+
+Unit: TypeAlias = Literal["blocks", "heads", "neurons", "experts"]
+
+_SITES = {
+    "blocks": "attention_output",
+    "heads": "head_output",
+    "neurons": "ffn_activations",
+    "experts": "router_logits",
+}
+_LISTED = 15
+_WIDEST_MAP = 32
+
+
+class Ablation(Record, frozen=True):
+    edit: str
+    """Spelled, so that it can be pushed onto a stack."""
+    block: int
+    index: int
+    """Of the head, the expert or the group of neurons. 0 for a block."""
+    kl: float
+    """The mean KL divergence of the predictions from those without the edit, in nats."""
+    perplexity: float
+
+
+class Sweep(Result, frozen=True):
+    FORMAT = "logit-loom/lens-sweep"
+
+    tokens: tuple[int, ...]
+    unit: Unit
+    last: bool
+    """Whether only the last position counts. Perplexity is then that of its unedited best token."""
+    perplexity: float
+    """With no part taken away."""
+    entries: tuple[Ablation, ...]
+    """By KL divergence, the largest first."""
+
+    def by_perplexity(self) -> list[Ablation]:
+        return sorted(self.entries, key=lambda entry: -entry.perplexity)
+
+    def figures(self) -> Iterable[Figure]:
+        most = self.entries[0].kl or 1
+        places = {entry.edit: n for n, entry in enumerate(self.by_perplexity(), 1)}
+        listed = self.entries if self.unit == "blocks" else self.entries[:_LISTED]
+        rows: list[list[Cell | str]] = [
+            [
+                it.edit,
+                Cell(f"{it.kl:.4f}", it.kl / most),
+                f"{it.perplexity:.5g}",
+                str(places[it.edit]),
+            ]
+            for it in listed
+        ]
+        title = f"{len(self.entries)} ablations, from a perplexity of {self.perplexity:.5g}"
+        yield Table(title, ["edit", "KL", "perplexity", "its rank"], rows)
+        cells = {(it.block, it.index): Cell(f"{it.kl:.2f}", it.kl / most) for it in self.entries}
+        if 1 < (width := max(index for _, index in cells) + 1) <= _WIDEST_MAP:
+            yield grid("KL by block", cells, [str(index) for index in range(width)])
+
+
+def grid(title: str, cells: dict[tuple[int, int], Cell], columns: Sequence[str]) -> Table:
+    rows: list[list[Cell | str]] = [
+        [str(block), *(cells.get((block, index), "") for index in range(len(columns)))]
+        for block in sorted({block for block, _ in cells})
+    ]
+    return Table(title, ["block", *columns], rows)
+
+
+def chosen_sites(subject: Subject, kind: str, blocks: Sequence[int] | None) -> list[Site]:
+    sites = subject.require_sites(kind, "this sweep")
+    if blocks is not None:
+        sites = list(Site.each(sites[0].kind, blocks))
+        for site in sites:
+            subject.topology.shape(site)
+    return sites
+
+
+def sweep_units(
+    subject: Subject,
+    tokens: list[int],
+    edits: Sequence[Edit],
+    unit: Unit,
+    blocks: Sequence[int] | None,
+    group: int,
+    last: bool,
+    workers: int,
+    work: Work,
+) -> Sweep:
+    if len(tokens) < 2 and not last:
+        raise InvalidInput("perplexity needs two tokens or more; or score only the last position")
+    plan = list(_plan(subject, chosen_sites(subject, _SITES[unit], blocks), unit, group))
+    experiment, spell = _Divergence(tokens, edits, last), Speller(subject, {}, files=False)
+    trials: Iterable[Edit] = (spell(text)[0][0] for text, _, _ in plan)  # type: ignore[misc]
+    with closing(Reader(subject.loom.backend, len(tokens))) as reader:
+        _, perplexity = experiment.prepare(reader)(None, work)
+    found = run_trials(subject, experiment, trials, len(plan), workers, f"Ablating {unit}", work)
+    entries = [Ablation(*place, *measures) for place, measures in zip(plan, found, strict=True)]
+    entries.sort(key=lambda entry: -entry.kl)
+    return Sweep(tuple(tokens), unit, last, perplexity, tuple(entries))
+
+
+def _plan(
+    subject: Subject, sites: list[Site], unit: Unit, group: int
+) -> Iterator[tuple[str, int, int]]:
+    for site in sites:
+        block, count = site.block or 0, subject.topology.shape(site)[0]
+        if unit == "blocks":
+            yield f"skip {block}", block, 0
+            continue
+        step = group if unit == "neurons" else 1
+        for index, first in enumerate(range(0, count, step)):
+            last = min(first + step, count) - 1
+            which = f"{first}-{last}" if last > first else first
+            yield f"{unit.removesuffix('s')} {block}.{which}", block, index
+
+
+class _Divergence(NamedTuple):
+    tokens: list[int]
+    edits: Sequence[Edit]
+    last: bool
+
+    def prepare(self, reader: Reader) -> Callable[[Edit | None, Work], tuple[float, float]]:
+        first = len(self.tokens) - 1 if self.last else 0
+        usual = [
+            log_softmax(it) for it in reader.read(self.tokens, self.edits, Work(), first=first)
+        ]
+        targets = [int(usual[0].argmax())] if self.last else self.tokens[1:]
+
+        def trial(edit: Edit | None, work: Work) -> tuple[float, float]:
+            lines: Iterable[Logits] = usual
+            if edit:
+                lines = reader.read(self.tokens, [*self.edits, edit], work, first=first)
+            divergence = surprisal = 0.0
+            for at, (before, logits) in enumerate(zip(usual, lines, strict=True)):
+                after = log_softmax(logits)
+                surprisal -= after.item(targets[at]) if at < len(targets) else 0
+                # Not a BLAS product, whose threads would then spin against the engine's.
+                divergence += float(np.einsum("i,i", np.exp(before), before - after))
+            return max(divergence / len(usual), 0.0), math.exp(min(surprisal / len(targets), 700))
+
+        return trial

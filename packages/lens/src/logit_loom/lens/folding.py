@@ -1,0 +1,200 @@
+"""Which tensors an edit can be folded into, and how.
+
+A linear edit of what a matrix reads is the same edit of the matrix's rows, and one of what it
+writes is the same edit of its columns. So the edit's own ``apply`` does the arithmetic, on weights.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from logit_loom.core import Add, ProjectOut, Scale, Site
+from logit_loom.core.documents import Record
+from logit_loom.core.edits import Edit
+
+from .anatomy import sublayer
+from .changes import Bias, Change, Embed
+from .stack import Entry, name_sites
+from .subject import Subject
+from .weights import EMBEDDING, OUTPUT, Floats, Weights
+
+_ALWAYS_TIED = ("gemma", "gemma2", "cohere2", "command-r", "openelm")
+"""llama.cpp reads no output matrix for these."""
+_BANNED = -1e9
+
+
+class Misfit(Exception):
+    """An edit has no place in what is being written. The message says why."""
+
+
+class Unbaked(Record, frozen=True):
+    edit: str
+    reason: str
+
+
+class Step(NamedTuple):
+    """One change to one tensor."""
+
+    tensor: str
+    edit: Callable[[Floats, int], object]
+    """Works in place on some vectors, given the index of the first."""
+    columns: bool = False
+    """Whether the vectors are a matrix's columns. Otherwise they are its rows."""
+    phase: int = 0
+    """Steps go by phase, then in the stack's order: or in phase -2, against it."""
+
+
+class Folded(NamedTuple):
+    step: Step
+    change: Change
+    label: str
+
+
+Folder = Callable[[Change, Site | None], list[Step]]
+
+
+class Plan:
+    """A stack, sorted into what ``fold`` takes and what it refuses."""
+
+    def __init__(self, entries: Iterable[Entry], fold: Folder) -> None:
+        self.changes: list[Change] = []
+        """What was taken, which may be an edit at only some of its sites."""
+        self.baked: list[str] = []
+        self.unbaked: list[Unbaked] = []
+        self.tensors: dict[str, list[Folded]] = {}
+        for entry in entries:
+            self._take(entry, fold)
+        for name, steps in self.tensors.items():
+            backwards = [it for it in reversed(steps) if it.step.phase == -2]
+            forwards = [it for it in steps if it.step.phase != -2]
+            self.tensors[name] = backwards + sorted(forwards, key=lambda it: it.step.phase)
+
+    def _take(self, entry: Entry, fold: Folder) -> None:
+        before, refused = len(self.changes), dict[str, list[Site | None]]()
+        for change in entry.applied:
+            taken = []
+            for site in change.sites if isinstance(change, Edit) else [None]:
+                try:
+                    if isinstance(change, Edit) and change.scope != "all":
+                        raise Misfit("it is for some positions only, and weights serve all")
+                    steps = fold(change, site)
+                except Misfit as misfit:
+                    refused.setdefault(str(misfit), []).append(site)
+                    continue
+                taken.append(site)
+                for step in steps:
+                    self.tensors.setdefault(step.tensor, []).append(
+                        Folded(step, change, str(entry))
+                    )
+            if taken:
+                whole = not isinstance(change, Edit)
+                self.changes.append(change if whole else replace(change, site=tuple(taken)))
+        partly = len(self.changes) > before
+        self.baked += [str(entry)] * partly
+        for reason, sites in refused.items():
+            where = f" at {name_sites(sites)}" if partly else ""  # type: ignore[arg-type]
+            self.unbaked.append(Unbaked(f"{entry}{where}", reason))
+
+    def pieces(self, weights: Weights, name: str, width: int) -> Iterator[tuple[int, Floats]]:
+        """A tensor before its steps: in slabs, or in whole matrices where a step needs columns."""
+        if (source := source_of(weights, name)) is None:
+            return iter([(0, np.zeros((1, width), np.float32))])
+        whole = any(it.step.columns for it in self.tensors[name])
+        return weights.slabs(source, weights.shape(source)[-2] if whole else 0)
+
+
+def source_of(weights: Weights, name: str) -> str | None:
+    """The tensor that one starts from. A bias that the model lacks starts from nothing."""
+    return name if name in weights else EMBEDDING if name == OUTPUT else None
+
+
+def fold(subject: Subject, change: Change, site: Site | None) -> list[Step]:
+    """The steps that make the weights do what this change does at this site."""
+    weights = subject.weights
+    if isinstance(change, Embed):
+        _require_own_output(weights)
+        return [Step(EMBEDDING, partial(_set_row, change), phase=-1)]
+    if isinstance(change, Bias):
+        rescaled = weights.setting("logit_scale") or weights.setting("final_logit_softcapping")
+        if "output.bias" not in weights or rescaled:
+            raise Misfit("the model has no output bias to hold it; give it as a logit bias")
+        return [Step("output.bias", partial(_bias, change))]
+    assert site is not None
+    if isinstance(change, Add):
+        return _fold_constant(weights, change, site)
+    if not isinstance(change, Scale | ProjectOut) or getattr(change, "one_sided", False):
+        raise Misfit("it is not linear")
+    apply = partial(_apply, change, subject.topology.shape(site))
+    match site.kind:
+        case "embedding":
+            _require_own_output(weights)
+            return [Step(EMBEDDING, apply)]
+        case "final_norm":
+            _require_own_output(weights)
+            return [Step(OUTPUT, apply, phase=-2)]
+        case "head_output" | "ffn_activations":
+            return [Step(f"{name}.weight", apply, phase=-2) for name in _matrices(weights, site)]
+        case "router_logits":
+            return _written(weights, [f"blk.{site.block}.ffn_gate_inp"], apply)
+        case "attention_output" | "ffn_output":
+            if not (norm := sublayer(weights, site).norm):
+                return _written(weights, _matrices(weights, site), apply)
+            if isinstance(change, ProjectOut):
+                raise Misfit("a norm comes after the matrix, and would bring the direction back")
+            return [Step(norm, apply)]
+    raise Misfit("no one matrix writes the residual; edit what attention and the FFN add to it")
+
+
+def _fold_constant(weights: Weights, change: Add, site: Site) -> list[Step]:
+    if site.kind == "router_logits":
+        if (name := f"blk.{site.block}.ffn_gate_inp.bias") not in weights:
+            raise Misfit("the router has no bias to hold it")
+    else:
+        layer = sublayer(weights, site)
+        name = f"{layer.matrices[0]}.bias" if len(layer.matrices) == 1 else ""
+        # llama.cpp reads these two biases for a llama whether or not it was trained with them.
+        optional = weights.architecture == "llama" and name
+        if (
+            site.kind not in ("residual", "attention_output", "ffn_output")
+            or not (name in weights or optional)
+            or "_exps" in name
+            or layer.norm
+            or weights.setting("residual_scale")
+        ):
+            raise Misfit("the model has no bias there to hold it; write a control vector")
+    apply = partial(_apply, change, change.vector.shape)
+    return [Step(name, apply, phase=int(site.kind == "residual"))]
+
+
+def _matrices(weights: Weights, site: Site) -> list[str]:
+    if not (names := sublayer(weights, site).matrices):
+        raise Misfit("the lens does not know which matrix is there")
+    return names
+
+
+def _written(
+    weights: Weights, matrices: list[str], apply: Callable[[Floats, int], object]
+) -> list[Step]:
+    biases = [Step(f"{name}.bias", apply) for name in matrices if f"{name}.bias" in weights]
+    return [*(Step(f"{name}.weight", apply, columns=True) for name in matrices), *biases]
+
+
+def _require_own_output(weights: Weights) -> None:
+    if weights.tied and weights.architecture in _ALWAYS_TIED:
+        raise Misfit(f"a {weights.architecture} model cannot have its embedding and output apart")
+
+
+def _apply(edit: Edit, shape: tuple[int, ...], vectors: Floats, first: int) -> None:
+    edit.apply(vectors.reshape(-1, *shape) if len(shape) > 1 else vectors)
+
+
+def _set_row(change: Embed, rows: Floats, first: int) -> None:
+    if first <= change.token < first + len(rows):
+        rows[change.token - first] = change.row.values
+
+
+def _bias(change: Bias, rows: Floats, first: int) -> None:
+    rows[0, change.token] += max(change.amount, _BANNED)

@@ -1,0 +1,120 @@
+"""The logit lens: what the model would predict if it stopped after each block."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from logit_loom.core import Site
+from logit_loom.core.documents import Record
+from logit_loom.core.edits import Edit
+
+from .figures import Cell, Figure, Result, Table, shown
+from .jobs import Work
+from .passes import Reader, highest
+from .readout import Tally
+from .subject import Subject
+from .weights import Floats
+
+_ROWS_AT_ONCE = 512
+_POSITIONS_SHOWN = 8
+
+
+class Layer(Record, frozen=True):
+    """One block. Each list has an item for each position, and an item has the best first."""
+
+    block: int
+    tokens: list[list[int]]
+    logprobs: list[list[float]]
+    entropy: list[float]
+    """In nats."""
+    neurons: list[list[int]]
+    """The most active, by magnitude. Empty in a block of experts."""
+    activations: list[list[float]]
+
+
+class Trace(Result, frozen=True):
+    FORMAT = "logit-loom/lens-trace"
+
+    tokens: tuple[int, ...]
+    pieces: dict[int, str]
+    """The text of every token that is mentioned."""
+    layers: tuple[Layer, ...]
+    """The last holds the engine's own logits."""
+    drift: float
+    """How far the lens's reading of the last block is from those, at the last position."""
+
+    def figures(self) -> Iterable[Figure]:
+        def cell(layer: Layer, at: int) -> Cell:
+            text = shown(self.pieces[layer.tokens[at][0]])[:12]
+            return Cell(text, float(np.exp(layer.logprobs[at][0])))
+
+        positions = range(len(self.tokens))[-_POSITIONS_SHOWN:]
+        columns = [shown(self.pieces[self.tokens[at]])[:12] for at in positions]
+        title = "The best token after each block, coloured by its probability"
+        if positions[0]:
+            title += f" (the last {len(positions)} of {len(self.tokens)} positions)"
+        rows: list[list[Cell | str]] = [
+            [
+                str(layer.block),
+                *(cell(layer, at) for at in positions),
+                f"{np.exp(layer.logprobs[-1][0]):.0%}",
+                f"{layer.entropy[-1]:.2f}",
+                " ".join(map(str, layer.neurons[-1] if layer.neurons else ())),
+            ]
+            for layer in self.layers
+        ]
+        yield Table(title, ["block", *columns, "p", "entropy", "neurons"], rows)
+
+
+def trace_prompt(
+    subject: Subject, tokens: list[int], edits: Sequence[Edit], top: int, neurons: int, work: Work
+) -> Trace:
+    readout, residuals = subject.readout, subject.require_sites("residual", "a trace")
+    active = subject.sites("ffn_activations") if neurons else []
+    final, top = Site("final_norm"), min(top, subject.loom.info.vocabulary_size)
+    with closing(Reader(subject.loom.backend, len(tokens))) as reader:
+        seen = reader.capture([*residuals, *active, final])
+        real = []
+        for done, logits in enumerate(reader.read(tokens, edits, work, capture=seen), 1):
+            real.append(tally := Tally(1, top))
+            tally.add(0, logits[None].copy())
+            work.at("Reading the prompt", done, len(tokens))
+    edited = any(final in edit.sites for edit in edits)
+    drift = readout.drift(seen[residuals[-1]][-1], seen[final][-1], logits, edited)
+
+    states = [readout.normalised(seen[site]) for site in residuals[:-1]]
+    tallies = _tally(subject, np.concatenate(states), top, work) if states else []
+    best, logprobs, entropy = _columns([*tallies, *real], len(tokens))
+    layers = []
+    for n, block in enumerate(site.block or 0 for site in residuals):
+        site = Site("ffn_activations", block)
+        strongest = _strongest(seen[site], neurons) if site in seen else ([], [])
+        layers.append(Layer(block, best[n].tolist(), logprobs[n], entropy[n], *strongest))
+    pieces = subject.pieces([*tokens, *np.unique(best).tolist()])
+    return Trace(tuple(tokens), pieces, tuple(layers), drift)
+
+
+def _tally(subject: Subject, states: Floats, top: int, work: Work) -> list[Tally]:
+    """The unembedding is the outer loop, so that it is decoded once however many rows there are."""
+    groups = np.array_split(states, -(-len(states) // _ROWS_AT_ONCE))
+    tallies = [Tally(len(group), top) for group in groups]
+    for first, unembed in subject.readout.slabs(work):
+        for group, tally in zip(groups, tallies, strict=True):
+            tally.add(first, unembed(group))
+    return tallies
+
+
+def _columns(tallies: list[Tally], positions: int) -> tuple[np.ndarray, Any, Any]:
+    """The best tokens, their log-probabilities and the entropy, by block and position."""
+    best = np.concatenate([it.tokens for it in tallies])
+    logprobs = np.concatenate([it.logits - it.log_normaliser[:, None] for it in tallies])
+    entropy = np.concatenate([it.entropy for it in tallies]).reshape(-1, positions)
+    shape = -1, positions, best.shape[1]
+    return best.reshape(shape), logprobs.reshape(shape).round(6).tolist(), entropy.round(6).tolist()
+
+
+def _strongest(rows: Floats, count: int) -> tuple[list[list[int]], list[list[float]]]:
+    chosen = highest(np.abs(rows), count)
+    return chosen.tolist(), np.take_along_axis(rows, chosen, 1).astype(float).round(5).tolist()
