@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,6 +11,7 @@ from logit_loom.core.backend import Logits
 from logit_loom.core.documents import Record
 from logit_loom.core.edits import Edit
 
+from .changes import lower
 from .figures import Cell, Figure, Result, Table
 from .jobs import Work
 from .passes import Reader, log_softmax
@@ -109,10 +109,10 @@ def sweep_units(
         raise InvalidInput("perplexity needs two tokens or more; or score only the last position")
     plan = list(_plan(subject, chosen_sites(subject, _SITES[unit], blocks), unit, group))
     experiment, spell = _Divergence(tokens, edits, last), Speller(subject, {}, files=False)
-    trials: Iterable[Edit] = (spell(text)[0][0] for text, _, _ in plan)  # type: ignore[misc]
-    with closing(Reader(subject.loom.backend, len(tokens))) as reader:
-        _, perplexity = experiment.prepare(reader)(None, work)
-    found = run_trials(subject, experiment, trials, len(plan), workers, f"Ablating {unit}", work)
+    trials = [(), *(lower(subject, spell(text)[0]).edits for text, _, _ in plan)]
+    (_, perplexity), *found = run_trials(
+        subject, experiment, trials, len(trials), workers, f"Ablating {unit}", work
+    )
     entries = [Ablation(*place, *measures) for place, measures in zip(plan, found, strict=True)]
     entries.sort(key=lambda entry: -entry.kl)
     return Sweep(tuple(tokens), unit, last, perplexity, tuple(entries))
@@ -138,23 +138,31 @@ class _Divergence(NamedTuple):
     edits: Sequence[Edit]
     last: bool
 
-    def prepare(self, reader: Reader) -> Callable[[Edit | None, Work], tuple[float, float]]:
+    def prepare(self, reader: Reader) -> Callable[[Sequence[Edit], Work], tuple[float, float]]:
         first = len(self.tokens) - 1 if self.last else 0
-        usual = [
-            log_softmax(it) for it in reader.read(self.tokens, self.edits, Work(), first=first)
-        ]
+        usual = list(reader.read(self.tokens, self.edits, Work(), first=first))
+        shares = [np.exp(log_softmax(logits)) for logits in usual]
         targets = [int(usual[0].argmax())] if self.last else self.tokens[1:]
 
-        def trial(edit: Edit | None, work: Work) -> tuple[float, float]:
-            lines: Iterable[Logits] = usual
-            if edit:
-                lines = reader.read(self.tokens, [*self.edits, edit], work, first=first)
-            divergence = surprisal = 0.0
-            for at, (before, logits) in enumerate(zip(usual, lines, strict=True)):
-                after = log_softmax(logits)
-                surprisal -= after.item(targets[at]) if at < len(targets) else 0
+        def rate(lines: Iterable[Logits]) -> tuple[float, float]:
+            """The mean cross-entropy with the usual predictions, and the perplexity."""
+            cross = surprisal = 0.0
+            for at, (share, logits) in enumerate(zip(shares, lines, strict=True)):
+                shifted = logits - logits.max()
                 # Not a BLAS product, whose threads would then spin against the engine's.
-                divergence += float(np.einsum("i,i", np.exp(before), before - after))
-            return max(divergence / len(usual), 0.0), math.exp(min(surprisal / len(targets), 700))
+                expected = float(np.einsum("i,i", share, shifted))
+                target = shifted.item(targets[at]) if at < len(targets) else None
+                normaliser = math.log(np.exp(shifted, out=shifted).sum())
+                cross += normaliser - expected
+                surprisal += 0 if target is None else normaliser - target
+            return cross / len(shares), math.exp(min(surprisal / len(targets), 700))
+
+        entropy, perplexity = rate(usual)
+
+        def trial(more: Sequence[Edit], work: Work) -> tuple[float, float]:
+            if not more:
+                return 0.0, perplexity
+            cross, own = rate(reader.read(self.tokens, [*self.edits, *more], work, first=first))
+            return max(cross - entropy, 0.0), own
 
         return trial

@@ -55,7 +55,7 @@ def export_lora(
         for step in (steps := fold(subject, change, site)):
             if step.tensor in (EMBEDDING, OUTPUT) and weights.tied:
                 raise Misfit("a LoRA cannot change an embedding that is shared with the output")
-            if step.tensor.endswith(".bias"):
+            if step.tensor.endswith(".bias") and not step.idle:
                 raise Misfit("a LoRA cannot change a bias")
         return steps
 

@@ -45,6 +45,8 @@ class Step(NamedTuple):
     """Whether the vectors are a matrix's columns. Otherwise they are its rows."""
     phase: int = 0
     """Steps go by phase, then in the stack's order: or in phase -2, against it."""
+    idle: bool = False
+    """Whether it is for a bias that the model lacks, and so matters only if another adds one."""
 
 
 class Folded(NamedTuple):
@@ -67,6 +69,11 @@ class Plan:
         self.tensors: dict[str, list[Folded]] = {}
         for entry in entries:
             self._take(entry, fold)
+        self.tensors = {
+            name: steps
+            for name, steps in self.tensors.items()
+            if not all(it.step.idle for it in steps)
+        }
         for name, steps in self.tensors.items():
             backwards = [it for it in reversed(steps) if it.step.phase == -2]
             forwards = [it for it in steps if it.step.phase != -2]
@@ -178,7 +185,7 @@ def _matrices(weights: Weights, site: Site) -> list[str]:
 def _written(
     weights: Weights, matrices: list[str], apply: Callable[[Floats, int], object]
 ) -> list[Step]:
-    biases = [Step(f"{name}.bias", apply) for name in matrices if f"{name}.bias" in weights]
+    biases = [Step(f"{name}.bias", apply, idle=f"{name}.bias" not in weights) for name in matrices]
     return [*(Step(f"{name}.weight", apply, columns=True) for name in matrices), *biases]
 
 

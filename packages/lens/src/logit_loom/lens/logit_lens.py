@@ -1,10 +1,15 @@
 """The logit lens: what the model would predict if it stopped after each block."""
 
-from collections.abc import Iterable, Sequence
+import math
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from logit_loom.core import Site
 from logit_loom.core.documents import Record
@@ -19,6 +24,8 @@ from .weights import Floats
 
 _ROWS_AT_ONCE = 512
 _POSITIONS_SHOWN = 8
+_ONE_AT_A_TIME = threading.Lock()
+"""The limit on BLAS is the process's, and two that overlapped could leave it in place."""
 
 
 class Layer(Record, frozen=True):
@@ -97,13 +104,27 @@ def trace_prompt(
 
 
 def _tally(subject: Subject, states: Floats, top: int, work: Work) -> list[Tally]:
-    """The unembedding is the outer loop, so that it is decoded once however many rows there are."""
-    groups = np.array_split(states, -(-len(states) // _ROWS_AT_ONCE))
+    """The unembedding is the outer loop, so that it is decoded once however many rows there are.
+
+    Each thread multiplies and tallies its own rows. Left to BLAS, the threads would share only the
+    product, and spin through the tallying and into the engine's next pass.
+    """
+    threads = min(subject.loom.info.placement.threads, len(states))
+    groups = np.array_split(states, threads * math.ceil(len(states) / threads / _ROWS_AT_ONCE))
     tallies = [Tally(len(group), top) for group in groups]
-    for first, unembed in subject.readout.slabs(work):
-        for group, tally in zip(groups, tallies, strict=True):
-            tally.add(first, unembed(group))
+
+    def add(first: int, unembed: Callable[[Floats], Floats], group: Floats, tally: Tally) -> None:
+        tally.add(first, unembed(group))
+
+    with _ONE_AT_A_TIME, _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
+        for slab in subject.readout.slabs(work):
+            list(pool.map(partial(add, *slab), groups, tallies))
     return tallies
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def _columns(tallies: list[Tally], positions: int) -> tuple[np.ndarray, Any, Any]:

@@ -100,14 +100,14 @@ def patch_prompts(
     def places(site: Site) -> range:
         return range(subject.topology.shape(site)[0]) if unit == "heads" else positions
 
-    def patches() -> Iterator[Edit]:
+    def patches() -> Iterator[list[Edit]]:
         for site in sites:
             rows = seen[site]
             for at in places(site):
                 if unit == "heads":
-                    yield Replace(site, rows, [at], positions=positions)
+                    yield [Replace(site, rows, [at], positions=positions)]
                 else:
-                    yield Replace(site, rows[at - start], positions=at)
+                    yield [Replace(site, rows[at - start], positions=at)]
 
     plan = [(site.block or 0, at) for site in sites for at in places(site)]
     experiment = _Difference(corrupted, edits, token, rival)
@@ -124,9 +124,9 @@ class _Difference(NamedTuple):
     token: int
     rival: int
 
-    def prepare(self, reader: Reader) -> Callable[[Edit, Work], float]:
-        def trial(patch: Edit, work: Work) -> float:
-            logits = reader.last(self.tokens, [*self.edits, patch], work)
+    def prepare(self, reader: Reader) -> Callable[[Sequence[Edit], Work], float]:
+        def trial(patch: Sequence[Edit], work: Work) -> float:
+            logits = reader.last(self.tokens, [*self.edits, *patch], work)
             return float(logits[self.token]) - float(logits[self.rival])
 
         return trial

@@ -1,4 +1,4 @@
-"""Many passes over one prompt, each with one more edit, on a pool of the executor's."""
+"""Many passes over one prompt, each with edits of its own, on a pool of the executor's."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -23,20 +23,20 @@ class Experiment(Protocol[T]):
     @property
     def tokens(self) -> list[int]: ...
 
-    def prepare(self, reader: Reader) -> Callable[[Edit, Work], T]:
+    def prepare(self, reader: Reader) -> Callable[[Sequence[Edit], Work], T]:
         """Do what all trials share, once for each worker, and give the function that runs one."""
 
 
 def run_trials(
     subject: Subject,
     experiment: Experiment[T],
-    edits: Iterable[Edit],
+    edits: Iterable[Sequence[Edit]],
     count: int,
     workers: int,
     task: str,
     work: Work,
 ) -> Sequence[T]:
-    pool: Pool[Edit, T]
+    pool: Pool[Sequence[Edit], T]
     if workers == 1:
         pool = LocalPool(partial(_worker, subject.loom.backend, experiment))
     else:  # The workers share the threads out. They share the weights too, through the mapping.
@@ -57,15 +57,15 @@ def run_trials(
 @contextmanager
 def _worker(
     model: TextModel, experiment: Experiment[T]
-) -> Iterator[Callable[[Edit, CancellationToken], T]]:
+) -> Iterator[Callable[[Sequence[Edit], CancellationToken], T]]:
     with closing(Reader(model, len(experiment.tokens))) as reader:
         trial = experiment.prepare(reader)
-        yield lambda edit, cancel: trial(edit, Work(cancel=cancel))
+        yield lambda edits, cancel: trial(edits, Work(cancel=cancel))
 
 
 @contextmanager
 def _loaded_worker(
     path: str, options: Mapping[str, Any], experiment: Experiment[T]
-) -> Iterator[Callable[[Edit, CancellationToken], T]]:
+) -> Iterator[Callable[[Sequence[Edit], CancellationToken], T]]:
     with Loom.load(path, **options) as loom, _worker(loom.backend, experiment) as run:
         yield run

@@ -25,7 +25,7 @@ export function drawLens({ tokens, pieces, layers }, position, select) {
 
   const heads = positions.map((at) => h(`th${mark(at)}`, {}, shown(pieces[tokens[at]])));
   const rows = layers.map((it) => h("tr", {}, h("th", {}, it.block), positions.map((at) => cell(it, at))));
-  const legend = "Orange where a block already has the final answer, and darker the surer it is.";
+  const legend = "Orange where a block already has the final answer, blue where it has another.";
   const scroller = h("div.scroll", {}, h("table", {}, h("tr", {}, h("th"), heads), rows.reverse()));
   fill($("lens"), scroller, h("p.quiet", {}, legend));
   const column = scroller.querySelector("th.chosen");
@@ -85,7 +85,7 @@ export function drawAttribution(explanation, push) {
         units.slice(0, LISTED).map((it) => unit(it)),
       ),
     ),
-    h("p.quiet", {}, totals.join(" · ")),
+    h("p.quiet.line", {}, totals.map((it) => h("span", {}, it))),
   );
   drawAttention(gaze, explanation, heads, heads.find((it) => it.attention.length));
 }

@@ -63,7 +63,7 @@ export function drawAlternatives(selection, fork) {
 }
 
 export function drawComparison({ plain, edited, edits, parting }, close) {
-  const side = (title, { prompt, generated, pieces }) =>
+  const side = (title, { prompt, generated, pieces, finish }) =>
     h(
       "div",
       {},
@@ -73,6 +73,7 @@ export function drawComparison({ plain, edited, edits, parting }, close) {
         {},
         h("span.quiet", {}, prompt.slice(-24).map((it) => it.text).join("").replaceAll("\n", "↵")),
         generated.map((choice, n) => token(choice, pieces, when(n === parting, "chosen"))),
+        finish === "end" && h("span.tag", {}, "end"),
       ),
     );
   const verdict = parting === null ? "the same tokens" : `they part at token ${parting}`;

@@ -1,0 +1,151 @@
+"""``loom lens``: in this process for the commands, and as a process for the prompt and the page."""
+
+import json
+import os
+import pty
+import re
+import signal
+import struct
+import subprocess
+import sys
+import urllib.request
+from contextlib import suppress
+
+import pytest
+
+from logit_loom.cli import main
+from logit_loom.lens import Lens
+from tests.support.tiny import write_tiny
+
+LOOM = [sys.executable, "-m", "logit_loom.cli", "lens"]
+COMMANDS = {
+    "inspect": ([], "quantisation"),
+    "stats": (["attn_q"], "blk.1.attn_q.weight"),
+    "tokens": (["ab", "--chat"], "neighbours"),
+    "trace": (["ab"], "entropy"),
+    "explain": (["ab", "--token", "c", "--against", "#100"], "Why c and not d"),
+    "sweep": (["xy", "--unit", "neurons", "--group", "64", "--blocks", "1"], "neuron 1.64-127"),
+    "patch": (["xy", "zy", "--unit", "heads"], "restores"),
+    "generate": (["ab", "-n", "2", "--temperature", "1"], "surprisal"),
+    "compare": (["ab", "-n", "2", "-e", "skip 0"], "with skip 0"),
+    "save": (["edits.json", "-e", "skip 0"], "skip 0"),
+    "train": (["v.gguf", "-p", "a", "-n", "b", "--blocks", "1"], "residual:1"),
+    "bake": (["new.gguf", "-e", "skip 0", "-e", "ban a"], "NOT baked"),
+    "slim": (["new.gguf", "--propose", "1", "--prompt", "abc"], "drop"),
+}
+
+
+@pytest.fixture
+def loom(monkeypatch, capfd, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("warnings.showwarning", None)  # The command sets its own.
+
+    def loom(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["loom", "lens", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        out, errors = capfd.readouterr()
+        assert end.value.code == status, errors
+        return errors if status else out
+
+    return loom
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_draws_its_result(loom, tiny_path, command):
+    arguments, expected = COMMANDS[command]
+    assert expected in loom(command, tiny_path, *arguments, "--threads", 1)
+
+
+@pytest.mark.parametrize("command", [*COMMANDS, "prompt", "web"])
+def test_each_command_refuses_a_damaged_file(loom, tiny_path, tmp_path, command):
+    whole = tiny_path.read_bytes()
+    damaged = {
+        "is truncated": whole[:-100],
+        "calls for at least": whole[:24] + struct.pack("<Q", 2**60) + whole[32:],
+        "over the limit": whole[:8] + struct.pack("<Q", 2**60) + whole[16:],
+        "not a GGUF file": b"<html>",
+        "is empty": b"",
+    }
+    for message, data in damaged.items():
+        (tmp_path / "bad.gguf").write_bytes(data)
+        assert message in loom(command, "bad.gguf", *COMMANDS.get(command, [[]])[0], status=2)
+    assert [path.name for path in tmp_path.iterdir()] == ["bad.gguf"]
+
+
+def test_json_is_the_librarys_document(loom, tiny_path):
+    loom("save", tiny_path, "edits.json", "-e", "head 0.1 2")
+    options = "--edits", "edits.json", "-e", "skip 1", "--threads", 1, "--json"
+    found = json.loads(loom("trace", tiny_path.stem, "ab", "--dir", tiny_path.parent, *options))
+    with Lens.open(tiny_path, threads=1) as lens:
+        lens.edits.push("head 0.1 2")
+        lens.edits.push("skip 1")
+        assert found == lens.trace("ab").to_dict()
+    listed = json.loads(loom("models", "--dir", tiny_path.parent, "--json"))["models"]
+    assert str(tiny_path) in [model["path"] for model in listed]
+    assert "did you mean tiny" in loom("inspect", "tinny", "--dir", tiny_path.parent, status=2)
+    assert "give either" in loom("slim", tiny_path, "new.gguf", status=2)
+
+
+def test_a_missing_extra_is_named(loom, tiny_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "logit_loom.lens", None)
+    assert "logit-loom[lens]" in loom("inspect", tiny_path, status=2)
+
+
+def test_the_prompt_keeps_its_stack_through_mistakes(tiny_path, tmp_path):
+    script = """\ufeffskip 0
+        head 9.9
+        trace
+        trace "unclosed
+        train v.gguf -p a -n b --blocks 1
+        add v.gguf
+        strength 1 -2
+        off 0
+        remove -1
+        undo
+        compare "a b" -n 1 --json
+        quit
+        edits
+    """.replace("\n", "\r\n")
+    command = [*LOOM, "prompt", tiny_path, "--threads", "1"]
+    done = subprocess.run(command, input=script.encode(), capture_output=True, cwd=tmp_path)
+    assert json.loads(done.stdout.splitlines()[-1])["edits"] == ["add v.gguf × -2"]
+    for complaint in (b"no site head_output:9", b"Missing argument", b"closing quote"):
+        assert complaint in done.stderr
+    assert (done.returncode, b"Traceback" in done.stderr) == (2, False)
+
+
+def test_a_terminal_gets_our_colours_and_none_of_the_models(tmp_path):
+    def bend(writer, tensors):
+        writer.add_name("[bold]\x1b]0;title\x07")
+        tensors["output.weight"][0, 0] = 99
+
+    path, (ours, theirs) = write_tiny(tmp_path / "m.gguf", edit=bend), pty.openpty()
+    variables = {**os.environ, "TERM": "xterm-256color", "COLUMNS": "150", "NO_COLOR": ""}
+    terminal = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    with subprocess.Popen([*LOOM, "prompt", path], env=variables, **terminal) as process:
+        os.close(theirs)
+        os.write(ours, b"inspect\nstats output\nquit\n")
+        shown = b""
+        with suppress(OSError):
+            while chunk := os.read(ours, 2**16):
+                shown += chunk
+    os.close(ours)
+    assert process.returncode == 0
+    assert b"lens> " in shown
+    assert b"[bold]\\x1b]0;title\\x07" in shown
+    assert b";48;" in shown
+
+
+def test_web_serves_on_loopback_until_interrupted(loom, tiny_path):
+    loom("train", tiny_path, *COMMANDS["train"][0])
+    command = [*LOOM, "web", tiny_path, "--port", "0", "--vector", "v.gguf", "-e", "skip 0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0]
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            stack = json.load(direct.open(f"{url}/api/state"))["stack"]
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert (stack["vectors"], stack["entries"][0]["label"]) == ({"v": 1}, "skip 0")
+    assert process.returncode == 0
