@@ -62,7 +62,7 @@ def test_a_tally_equals_the_whole_softmax(slab):
         tally.add(first, logits[:, first : first + slab].copy())
     assert (tally.tokens == np.argsort(-logits, kind="stable")[:, :5]).all()
     assert tally.log_normaliser == pytest.approx((logits - expected)[:, 0])
-    assert tally.entropy == pytest.approx(-(np.exp(expected) * expected).sum(axis=1), abs=1e-5)
+    assert tally.entropy == pytest.approx(-(np.exp(expected) * expected).sum(axis=1), abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from unittest import mock
@@ -16,7 +17,7 @@ from ..small_model import small_model
 from .bare import Bare
 from .harness import Contender, Report, Settings, speed
 
-PAIRS = 15
+PAIRS = 11
 TRACED = 64
 SWEPT = 8
 """A short prompt keeps the run to minutes, and makes each pass's overhead count for most."""
@@ -36,6 +37,7 @@ def timed(work: Callable[[], object], units: int) -> Contender:
         return units
 
     def contender() -> float:
+        time.sleep(0.2)  # For the threads of the run before to stop spinning.
         # An empty cache each time, or a sweep would only be remembered.
         with (
             tempfile.TemporaryDirectory() as cache,

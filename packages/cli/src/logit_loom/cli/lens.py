@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -65,7 +66,7 @@ def _register(action: Callable[..., Any], *, takes_edits: bool, draws: bool = Tr
 
     def command(**given: Any) -> None:
         with _opened(**{name: given.pop(name) for name in opening if name in given}) as lens:
-            perform(action, lens, **given) if draws else action(lens, **given)
+            (partial(perform, action) if draws else action)(lens, **given)
 
     app.command(action.__name__)(with_parameters(command, action, [model], options, draws))
 

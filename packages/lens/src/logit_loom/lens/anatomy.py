@@ -63,13 +63,13 @@ class Sublayer(NamedTuple):
 
 def sublayer(weights: Weights, site: Site) -> Sublayer:
     """The sublayer that has this site as its units or its output."""
-    prefix, names = f"blk.{site.block}.", tuple[str, ...]()
+    prefix = f"blk.{site.block}."
     if site.kind in ("head_output", "attention_output"):
         sites = Site("head_output", site.block), Site("attention_output", site.block)
-        names, norm = ("attn_output", "ssm_out"), "post_attention_norm"
+        names, norm = ["attn_output", "ssm_out"], "post_attention_norm"
     else:
         sites = Site("ffn_activations", site.block), Site("ffn_output", site.block)
-        names, norm = ("ffn_down", "ffn_down_exps", "ffn_down_shexp"), "post_ffw_norm"
+        names, norm = ["ffn_down", "ffn_down_exps", "ffn_down_shexp"], "post_ffw_norm"
     matrices = [prefix + name for name in names if f"{prefix}{name}.weight" in weights]
     # Alone, post_attention_norm is some architectures' name for the norm before the FFN.
     sandwiched = f"{prefix}post_ffw_norm.weight" in weights

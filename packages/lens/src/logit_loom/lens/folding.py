@@ -25,6 +25,10 @@ _ALWAYS_TIED = ("gemma", "gemma2", "cohere2", "command-r", "openelm")
 """llama.cpp reads no output matrix for these."""
 _BANNED = -1e9
 
+# The order of a tensor's steps. Those of one phase keep the stack's order, but edits of what a
+# matrix reads go against it: in W @ B @ A, it is B that meets W first.
+_READS, _ROWS, _WRITES, _RESIDUAL = range(4)
+
 
 class Misfit(Exception):
     """An edit has no place in what is being written. The message says why."""
@@ -43,8 +47,7 @@ class Step(NamedTuple):
     """Works in place on some vectors, given the index of the first."""
     columns: bool = False
     """Whether the vectors are a matrix's columns. Otherwise they are its rows."""
-    phase: int = 0
-    """Steps go by phase, then in the stack's order: or in phase -2, against it."""
+    phase: int = _WRITES
     idle: bool = False
     """Whether it is for a bias that the model lacks, and so matters only if another adds one."""
 
@@ -75,8 +78,8 @@ class Plan:
             if not all(it.step.idle for it in steps)
         }
         for name, steps in self.tensors.items():
-            backwards = [it for it in reversed(steps) if it.step.phase == -2]
-            forwards = [it for it in steps if it.step.phase != -2]
+            backwards = [it for it in reversed(steps) if it.step.phase == _READS]
+            forwards = [it for it in steps if it.step.phase != _READS]
             self.tensors[name] = backwards + sorted(forwards, key=lambda it: it.step.phase)
 
     def _take(self, entry: Entry, fold: Folder) -> None:
@@ -123,7 +126,7 @@ def fold(subject: Subject, change: Change, site: Site | None) -> list[Step]:
     weights = subject.weights
     if isinstance(change, Embed):
         _require_own_output(weights)
-        return [Step(EMBEDDING, partial(_set_row, change), phase=-1)]
+        return [Step(EMBEDDING, partial(_set_row, change), phase=_ROWS)]
     if isinstance(change, Bias):
         rescaled = weights.setting("logit_scale") or weights.setting("final_logit_softcapping")
         if "output.bias" not in weights or rescaled:
@@ -141,9 +144,11 @@ def fold(subject: Subject, change: Change, site: Site | None) -> list[Step]:
             return [Step(EMBEDDING, apply)]
         case "final_norm":
             _require_own_output(weights)
-            return [Step(OUTPUT, apply, phase=-2)]
+            return [Step(OUTPUT, apply, phase=_READS)]
         case "head_output" | "ffn_activations":
-            return [Step(f"{name}.weight", apply, phase=-2) for name in _matrices(weights, site)]
+            return [
+                Step(f"{name}.weight", apply, phase=_READS) for name in _matrices(weights, site)
+            ]
         case "router_logits":
             return _written(weights, [f"blk.{site.block}.ffn_gate_inp"], apply)
         case "attention_output" | "ffn_output":
@@ -173,7 +178,7 @@ def _fold_constant(weights: Weights, change: Add, site: Site) -> list[Step]:
         ):
             raise Misfit("the model has no bias there to hold it; write a control vector")
     apply = partial(_apply, change, change.vector.shape)
-    return [Step(name, apply, phase=int(site.kind == "residual"))]
+    return [Step(name, apply, phase=_RESIDUAL if site.kind == "residual" else _WRITES)]
 
 
 def _matrices(weights: Weights, site: Site) -> list[str]:

@@ -22,7 +22,7 @@ from .readout import Tally
 from .subject import Subject
 from .weights import Floats
 
-_ROWS_AT_ONCE = 512
+_ROWS_AT_ONCE = 1024
 _POSITIONS_SHOWN = 8
 _ONE_AT_A_TIME = threading.Lock()
 """The limit on BLAS is the process's, and two that overlapped could leave it in place."""

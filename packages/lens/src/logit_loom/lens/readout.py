@@ -15,7 +15,7 @@ from .weights import EMBEDDING, OUTPUT, Floats, Weights
 KEPT_BYTES = 2**30
 """How much of the unembedding stays decoded between calls."""
 
-_TOKENS_AT_ONCE = 1024
+_TOKENS_AT_ONCE = 2048
 _MOST_DRIFT = 0.25
 
 
@@ -114,19 +114,22 @@ class Tally:
     def __init__(self, rows: int, top: int) -> None:
         self.tokens = np.zeros((rows, top), np.intp)
         self.logits = np.full((rows, top), -np.inf, np.float32)
+        self._shift = np.zeros(rows, np.float32)
         self._total, self._moment = np.zeros((2, rows))
-        """The sums of exp(x) and of x * exp(x), where x is a logit less the best so far."""
+        """The sums of exp(x) and of x * exp(x), where x is a logit less the shift."""
 
     def add(self, first: int, logits: Floats) -> None:
         """Take in the logits of the tokens from ``first`` on, and spoil them."""
-        before = self.logits[:, 0].copy()
         self._rank(first, logits)
+        # Float32 has the range for most logits as they are, which saves a pass.
         peak = self.logits[:, 0]
+        before, self._shift = self._shift, np.where((peak > -30) & (peak < 60), 0, peak)
         if first:
-            drop = before - peak
+            drop = before - self._shift
             self._moment = (self._moment + drop * self._total) * np.exp(drop)
             self._total *= np.exp(drop)
-        logits -= peak[:, None]
+        if self._shift.any():
+            logits -= self._shift[:, None]
         weights = np.exp(logits)
         self._total += np.einsum("ij->i", weights)
         self._moment += np.einsum("ij,ij->i", weights, logits)
@@ -146,7 +149,7 @@ class Tally:
 
     @property
     def log_normaliser(self) -> NDArray[np.floating]:
-        return self.logits[:, 0] + np.log(self._total)
+        return self._shift + np.log(self._total)
 
     @property
     def entropy(self) -> NDArray[np.float64]:
