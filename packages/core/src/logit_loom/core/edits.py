@@ -24,11 +24,11 @@ Hidden: TypeAlias = NDArray[np.floating]
 MAX_SCALE = 1e30
 
 if TYPE_CHECKING:  # What a caller may give, as opposed to what is kept and decoded.
-    _Sites: TypeAlias = Sites
-    _Positions: TypeAlias = Positions
+    SitesField: TypeAlias = Sites
+    PositionsField: TypeAlias = Positions
 else:
-    _Sites = Site | str | tuple[Site | str, ...]
-    _Positions = int | str | tuple[int, ...]
+    SitesField = Site | str | tuple[Site | str, ...]
+    PositionsField = int | str | tuple[int, ...]
 
 
 def _scale(name: str, value: object) -> float:
@@ -38,7 +38,7 @@ def _scale(name: str, value: object) -> float:
 class Steering(Record, frozen=True, dict=True, kw_only=True, tag_field="kind"):
     """The base of all that ``steer`` takes."""
 
-    positions: _Positions = "all"
+    positions: PositionsField = "all"
     """"all", "prompt", "generated" or chosen ones, where -1 is the prompt's last."""
 
     def __post_init__(self) -> None:
@@ -58,6 +58,11 @@ class Steering(Record, frozen=True, dict=True, kw_only=True, tag_field="kind"):
         """As a receipt holds it: with no code and no path."""
         return self
 
+    @property
+    def is_null(self) -> bool:
+        """Whether it is known to change nothing."""
+        return getattr(self, "scale", None) == 0 or getattr(self, "factor", None) == 1
+
     def at(self, index: int) -> Self:
         """What happens at the ``index``-th of its positions, with no scope of its own."""
         return self._unscoped
@@ -73,7 +78,7 @@ class Steering(Record, frozen=True, dict=True, kw_only=True, tag_field="kind"):
 class Edit(Steering, frozen=True):
     """A change to the rows at one site, or the same change at several."""
 
-    site: _Sites
+    site: SitesField
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -254,8 +259,12 @@ class Apply(Edit, frozen=True, tag="apply"):
 
     @cached_property
     def key(self) -> object:
-        # The program that holds this key holds the function too, so its address is not reused.
-        return self.sites, self.positions, self.id or id(self.function or self)
+        # With no id it equals only itself, since a function may read anything that has changed.
+        # Whatever holds this key holds the edit too, so its address is not reused.
+        return (self.sites, self.id) if self.id else id(self)
+
+    def at(self, index: int) -> Self:
+        return self  # Its scope helps to tell which function it needs, if it has no id.
 
     @property
     def stored(self) -> Self:

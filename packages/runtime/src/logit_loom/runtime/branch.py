@@ -4,10 +4,10 @@ import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from functools import partial
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from logit_loom.core import (
+    Apply,
     CancellationToken,
     Cancelled,
     Closed,
@@ -17,6 +17,7 @@ from logit_loom.core import (
     checks,
 )
 from logit_loom.core.backend import Logits
+from logit_loom.core.edits import Steering
 from logit_loom.core.positions import Positions
 from logit_loom.core.prompts import Prompt
 from logit_loom.core.receipts import Origin
@@ -27,6 +28,8 @@ from logit_loom.transforms.pipeline import Transform
 
 from .capture import DEFAULT_BUDGET, Capture, Keep, require_visible
 from .checkpoint import Checkpoint, load_cache, take_checkpoint, unpack
+from .drafters import SpeculationOption
+from .following import Follower
 from .generation import Generation
 from .pool import Pool
 from .rebuilding import supply
@@ -38,12 +41,13 @@ from .request import (
     read_cancel,
     read_limits,
     read_options,
+    read_speculation,
     require_prompt,
     require_room,
 )
 from .run import Progress, Run
 from .slot import Slot
-from .steering import Stack, Steer, SteeringOption, read_steering
+from .steering import Scope, Stack, Steer, SteeringOption, read_steering
 from .stream import Stream, drain
 from .trail import Trail
 
@@ -126,7 +130,7 @@ class Branch:
             self._slot.truncate(length)
             self._pause(last.request if last else None, progress)
 
-    def steer(self, *steering: Steer) -> AbstractContextManager[object]:
+    def steer(self, *steering: Steer) -> Scope:
         """Compute under these edits and adapters, in order, from the history's last token on.
 
         That lasts to the end of the ``with`` block, or with none for as long as the branch. Scopes
@@ -135,9 +139,7 @@ class Branch:
         with self._claim():
             stack = read_steering(self._pool.model, steering)
             self._pool.decoder.admit((self._steering + stack).items)
-            self._scopes[scope := ExitStack()] = stack
-            scope.callback(self._scopes.pop, scope)
-            return scope
+            return Scope(self._scopes, stack)
 
     def capture(
         self,
@@ -151,16 +153,10 @@ class Branch:
         ``positions`` is "all", "prompt", "generated" or chosen ones, where -1 is the prompt's last.
         A call that could take the capture past ``budget`` bytes is refused before it starts.
         """
-        with self._claim():
-            decoder, slot = self._pool.decoder, self._slot
-            listed = [site for some in sites for site in as_sites("sites", some)]
-            capture = Capture(decoder.info.topology, listed, positions, keep, budget)
-            for site in capture:
-                require_visible(site, decoder.allocation)
-            capture._check(slot.trail, 0, 0)
-            capture._detach = partial(self._end_capture, capture)
-            slot.captures = [*slot.captures, capture]
-            return capture
+        listed = [site for some in sites for site in as_sites("sites", some)]
+        return self._attach(
+            Capture(self._pool.decoder.info.topology, listed, positions, keep, budget)
+        )
 
     def generate(self, **options: Unpack[Options]) -> Generation:
         """Generate from the history, and add the tokens to it."""
@@ -179,6 +175,7 @@ class Branch:
         transforms: Iterable[Transform] = (),
         sampler: SamplerOption | None = None,
         steering: SteeringOption | None = None,
+        speculation: SpeculationOption | None = None,
         observers: Iterable[Observer] | None = None,
     ) -> Generation:
         """Go on with the last request as if it had never stopped: same sampler, state and stops.
@@ -186,22 +183,36 @@ class Branch:
         After a stop sequence, only new bytes can match. After an end token, nothing follows.
         A checkpoint file holds no code and no path, so after one, give again your ``transforms``,
         your ``sampler``, and the functions and adapters in the request's ``steering``.
-        ``observers`` replace the request's.
+        ``observers`` and ``speculation`` replace the request's.
         """
+        return drain(
+            self._resume(max_tokens, cancel, steering, speculation, transforms, sampler, observers)
+        )
+
+    def _resume(
+        self,
+        max_tokens: int | None,
+        cancel: CancellationToken | None,
+        steering: SteeringOption | None,
+        speculation: SpeculationOption | None,
+        *callbacks: Any,
+    ) -> Stream:
         with self._claim() as claim:
             request, progress = self._pending()
-            request = supply(request, transforms, sampler, observers)
+            if speculation is not None:
+                drafter, own = read_speculation(self._pool.model, speculation)
+                request = replace(request, drafter=drafter, draft_steering=own)
+            request = supply(request, *callbacks)
             given = read_steering(self._pool.model, steering).items
             whole = self._pool.decoder.supplies.complete(request.steering.items, given)
-            if extra := {item.key for item in given} - {item.key for item in whole}:
+            if extra := set(map(_supplied, given)) - set(map(_supplied, whole)):
                 raise Incompatible(
                     f"this request did not have {len(extra)} of these edits and adapters; "
                     "to change the steering, resume inside steer()"
                 )
             request = replace(request, steering=Stack(tuple(whole)))
             run = self._run(request, read_limits(max_tokens, cancel), progress)
-            stream = self._start(run, claim)
-        return drain(stream)
+            return self._start(run, claim)
 
     def fork(self, *, stream: int | None = None) -> "Branch":
         """A new branch that would go on exactly as this one, or on another random ``stream``."""
@@ -269,22 +280,19 @@ class Branch:
     def _onward(self) -> Trail:
         return self._steering.onward(self._slot.trail, len(self._slot))
 
-    def _end_capture(self, capture: Capture, complete: bool) -> None:
-        slot = self._slot
-        try:
-            if complete and not slot.closed and self._pool.idle:
-                with self._claim():
-                    capture._check(slot.trail, len(slot), len(slot))
-                    self._pool.decoder.review(slot, None)
-                    if capture._missing(slot.trail, len(slot)):
-                        slot.logits = None
-                        self._pool.decoder.catch_up(slot)
-        finally:
-            slot.captures = [other for other in slot.captures if other is not capture]
+    def _attach(self, capture: Capture) -> Capture:
+        with self._claim():
+            for site in capture:
+                require_visible(site, self._pool.decoder.allocation)
+            capture._check(self._slot.trail, 0, 0)
+            capture._follower = Follower(self._pool, self._slot, capture)
+            return capture
 
     def _become(self, other: "Branch") -> None:
         self._last = None
-        self._pool.decoder.copy(other._slot, self._slot)
+        decoder = self._pool.decoder
+        decoder.copy(other._slot, self._slot)
+        decoder.drafts.load(self._slot, decoder.drafts.save(other._slot))
         self._random_stream, self._lineage = other._random_stream, other._lineage
         if last := other._last:
             self._pause(last.request.fork(), last.progress)
@@ -344,3 +352,7 @@ class Branch:
         if not finished:
             slot.truncate(slot.cached)
             raise Cancelled(f"cancelled with {len(slot)} of {len(tokens)} tokens in the history")
+
+
+def _supplied(item: Steering) -> object:
+    return item.id or id(item.function) if isinstance(item, Apply) else item.key

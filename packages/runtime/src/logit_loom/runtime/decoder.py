@@ -1,16 +1,20 @@
 """The only caller of a backend's context."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
+from weakref import WeakSet
 
 from logit_loom.core import (
     Allocation,
     BackendError,
     CancellationToken,
+    Clearing,
     Closed,
     InvalidInput,
     LoomError,
     Lora,
+    Marking,
     Poisoned,
     Row,
     TextModel,
@@ -20,6 +24,7 @@ from logit_loom.core.edits import Edit, Steering
 from logit_loom.transforms.ranking import is_sound
 
 from .capture import require_visible
+from .drafts import Drafts
 from .exactness import exact_batch
 from .slot import Slot
 from .steering import Supplies
@@ -28,6 +33,8 @@ from .trail import Program
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_LAG = 12
 
 Failures: TypeAlias = dict[Slot, LoomError]
 """Slots that a decode left as they were, and why. Several may share one error."""
@@ -54,10 +61,13 @@ class Decoder:
         self.vocabulary = model.vocabulary
         self.supplies = Supplies()
         self._context: Any = model.open(allocation)
+        self.drafts = Drafts()
+        self._marks = isinstance(self._context, Marking)
         self._adapted: tuple[object, ...] | None = ()
         self._batches: dict[tuple[str | None, ...], int] = {(): allocation.batch}
         self._batch = allocation.batch
-        self._shared = False
+        self._slots, self._scrubs = WeakSet[Slot](), 0
+        self._steered = self._tainted = self._shared = False
         self._closed = False
         self._poison: str | None = None
 
@@ -74,6 +84,7 @@ class Decoder:
     def close(self) -> None:
         self._closed = True
         self._context.close()
+        self.drafts.close()
 
     def admit(self, steering: Sequence[Steering]) -> None:
         """Refuse steering that this session cannot give, before any of it applies."""
@@ -137,13 +148,11 @@ class Decoder:
             except LoomError as error:
                 filled.failures[slot] = error
                 continue
-            start, stop = slot.cached, min(len(slot), slot.cached + self._batch - len(rows))
-            for at, _, (program, _) in slot.trail.runs(start, stop):
-                if program.adapter_keys != self._adapted:
-                    stop = at
-                    break
+            start = slot.cached
+            stop = self._reach(slot, start, min(len(slot), start + self._batch - len(rows)))
             if start < stop:
                 slot.plain = len(slot) if not start or slot.plain == len(slot) else None
+                self._slots.add(slot)
                 stretches.append(Stretch(slot, start, stop))
                 chunk = enumerate(slot.history[start:stop].tolist(), start)
                 rows += [Row(token, slot.index, at, at >= first) for at, token in chunk]
@@ -157,52 +166,122 @@ class Decoder:
                     )
                     if tapped:
                         tapped.commit(slot, stop)
+        if self._tainted:
+            self._scrub()
         return filled
 
-    def push(self, slots: Sequence[Slot], tokens: Sequence[int]) -> Failures:
-        """Add one token to each of these slots.
+    def push(
+        self, slots: Sequence[Slot], tokens: Sequence[int], drafts: Mapping[Slot, Sequence[int]]
+    ) -> Failures:
+        """Add one token to each of these slots, and decode its draft, if any, behind that.
 
-        That is one decode call for each stack of adapters, unless they outnumber a batch's rows.
+        That is one decode call for each stack of adapters, unless the rows outnumber a batch's.
+        A token that was in the last draft needs none.
         """
-        failures: Failures = {}
+        failures, scrubs = Failures(), self._scrubs
         groups: dict[tuple[object, ...] | None, list[tuple[Slot, int]]] = {self._adapted: []}
         for slot, token in zip(slots, tokens, strict=True):
-            try:
-                if slot.ragged:
-                    self._trim(slot)
-                if slot.cached < len(slot):  # The cache was lost, though the logits are known.
-                    slot.logits = None
-                    self.catch_up(slot)
-            except LoomError as error:
-                failures[slot] = error
-                continue
-            stack = slot.trail.at(slot.cached).program.adapter_keys if slot.trail.steered else ()
-            groups.setdefault(stack, []).append((slot, token))
-        done = []
+            if not slot.foresaw(token):
+                try:
+                    groups.setdefault(self._ready(slot, slot in drafts), []).append((slot, token))
+                except LoomError as error:
+                    failures[slot] = error
+        if self._scrubs != scrubs:  # While one caught up. What the others had ready is gone.
+            left = [pair for pair in zip(slots, tokens, strict=True) if pair[0] not in failures]
+            return failures | self.push([s for s, _ in left], [t for _, t in left], drafts)
+        decoded = []
         for keys, group in groups.items():
             try:
                 if group and keys != self._adapted:
-                    self._adapt(group[0][0].trail.at(group[0][0].cached).program)
+                    self._adapt(group[0][0].trail.at(len(group[0][0])).program)
             except LoomError as error:
                 failures.update((slot, error) for slot, _ in group)
                 continue
-            for first in range(0, len(group), self._batch):
-                members = group[first : first + self._batch]
-                stretches = [Stretch(slot, slot.cached, slot.cached + 1) for slot, _ in members]
-                rows = [Row(token, slot.index, slot.cached, True) for slot, token in members]
-                done.append((members, *self._decode(stretches, rows, failures)))
-        for members, lines, tapped in done:
-            for (slot, token), own in zip(members, lines, strict=True):
+            for stretches, rows in self._calls(group, drafts):
+                decoded.append((stretches, rows, *self._decode(stretches, rows, failures)))
+        for stretches, rows, lines, tapped in decoded:
+            asked = (row.token for row in rows if row.wants_logits)
+            for (slot, _, stop), own in zip(stretches, lines, strict=True):
+                ahead = [(next(asked), line, tapped and tapped.commit) for line in own]
                 if slot not in failures:
-                    slot.take(token, own[0])
-                    if tapped:
-                        tapped.commit(slot, slot.cached)
+                    slot.ahead.extend(ahead)  # type: ignore[arg-type]
+                    slot.plain = slot.plain if stop == len(slot) + 1 else None
+        for slot in slots:
+            if slot not in failures:
+                token, logits, commit = slot.ahead.popleft()
+                slot.take(token, logits)
+                if commit:
+                    commit(slot, slot.cached)
+        if self._tainted:
+            self._scrub()
         return failures
+
+    def _scrub(self) -> None:
+        """A masked cell still counts as zero times its NaN, so every slot has to start again."""
+        self._tainted, self._scrubs = False, self._scrubs + 1
+        if isinstance(self._context, Clearing):
+            for slot in self._slots:
+                slot.cached, slot.ragged = 0, True
+                slot.ahead.clear()
+            self._insist("to clear its cache", self._context.clear)
+
+    def _ready(self, slot: Slot, drafts: bool) -> tuple[object, ...]:
+        """Make a slot ready for its next token, and give the keys of that token's adapters."""
+        if slot.ragged:
+            self._trim(slot)
+        if slot.cached < len(slot):  # The cache was lost, though the logits are known.
+            # After a rejected draft that is a few tokens, which can go along with the next.
+            few = slot.mark is not None and len(slot) - slot.cached < min(
+                _LAG, self.allocation.batch
+            )
+            if not few or any(
+                s.program.adapters for *_, s in slot.trail.runs(slot.cached, len(slot) + 1)
+            ):
+                slot.logits = None
+                self.catch_up(slot)
+        if drafts:
+            self.mark(slot)
+        return slot.trail.at(len(slot)).program.adapter_keys if slot.trail.steered else ()
+
+    def _calls(
+        self, group: Sequence[tuple[Slot, int]], drafts: Mapping[Slot, Sequence[int]]
+    ) -> Iterator[tuple[list[Stretch], list[Row]]]:
+        stretches: list[Stretch] = []
+        rows: list[Row] = []
+        for slot, token in group:
+            start, length = slot.cached, len(slot)
+            if start == length and slot not in drafts:
+                own = [Row(token, slot.index, start, True)]
+            else:
+                tokens = [*slot.history[start:].tolist(), token, *drafts.get(slot, ())]
+                kept = tokens[
+                    : self._reach(slot, start, start + min(len(tokens), self._batch)) - start
+                ]
+                own = [Row(it, slot.index, at, at >= length) for at, it in enumerate(kept, start)]
+            if len(rows) + len(own) > self._batch:
+                yield stretches, rows
+                stretches, rows = [], []
+            stretches.append(Stretch(slot, start, start + len(own)))
+            rows += own
+        if rows:
+            yield stretches, rows
+
+    def _reach(self, slot: Slot, start: int, stop: int) -> int:
+        """How far towards ``stop`` a slot's positions have the adapters that are set."""
+        runs = slot.trail.runs(start, stop)
+        return next((at for at, _, s in runs if s.program.adapter_keys != self._adapted), stop)
+
+    def mark(self, slot: Slot) -> None:
+        """Have the backend keep a way back to what it now holds of a slot."""
+        if self._marks:
+            self._marks = self._call(self._context.mark, slot.index)
+            slot.mark = slot.cached if self._marks else None
 
     def copy(self, source: Slot, target: Slot) -> None:
         """Make ``target`` a twin of ``source``."""
         self._trim(source)
         self._shared = True
+        self._slots.add(target)
         target.assume(source.history, source.logits, source.trail)
         if source.cached:
             self._call(self._context.copy, source.index, target.index)
@@ -222,6 +301,7 @@ class Decoder:
 
     def load(self, slot: Slot, state: bytes, length: int) -> None:
         """Put a saved state under the first ``length`` tokens of a slot that has none cached."""
+        self._slots.add(slot)
         self._insist("halfway through a restore", self._context.load, slot.index, state)
         slot.cached, slot.ragged = length, False
 
@@ -233,8 +313,11 @@ class Decoder:
         """Make the backend hold exactly ``slot.cached`` tokens, lowering that if need be."""
         if slot.ragged:
             slot.plain = None
-            if not slot.cached or not self._call(self._context.truncate, slot.index, slot.cached):
-                slot.cached = 0
+            slot.ahead.clear()
+            lengths = (n for n in (slot.cached, slot.mark) if n and n <= slot.cached)
+            truncate = partial(self._call, self._context.truncate, slot.index)
+            slot.cached = next(filter(truncate, lengths), 0)
+            if not slot.cached:
                 self._call(self._context.drop, slot.index)
             slot.ragged = False
 
@@ -265,6 +348,7 @@ class Decoder:
             slot.ragged = True  # Until the caller has recorded the rows, whatever interrupts it.
             if not tapped and (slot.captures or slot.trail.steered):
                 tapped = Pass(stretches, self.supplies)
+            self._steered |= slot.trail.steered
         try:
             if tapped and (tap := tapped.tap):
                 logits = self._call(self._context.decode_tapped, rows, tap)
@@ -281,15 +365,15 @@ class Decoder:
                 count = sum(wanted for _, _, _, wanted in rows[row : row + stop - start])
                 lines.append(logits[line : line + count])
                 row, line = row + stop - start, line + count
+        unsound = tapped.unsound() if tapped and self._steered else []
         if logits.size and not is_sound(logits):
-            for (slot, _, _), own in zip(stretches, lines, strict=True):
-                if own.size and not is_sound(own):
-                    cause = (
-                        "steering is too strong" if slot.trail.steered else "weights are damaged"
-                    )
-                    failures[slot] = BackendError(
-                        f"the model computed NaN or +inf logits; perhaps its {cause}"
-                    )
+            pairs = zip(stretches, lines, strict=True)
+            unsound += [slot for (slot, _, _), own in pairs if own.size and not is_sound(own)]
+        for slot in unsound:
+            self._tainted = True
+            steering = "its steering, or that of a branch beside it, is too strong"
+            cause = steering if self._steered else "its weights are damaged"
+            failures[slot] = BackendError(f"the model computed NaN or +inf; perhaps {cause}")
         if tapped:
             failures.update(tapped.failures)
         return lines, tapped

@@ -32,6 +32,9 @@ class _Bias(ReadyMade, frozen=True):
     def _arrays(self) -> tuple[TokenIds, Logits]:
         return as_arrays(self.biases)
 
+    def check(self, size: int) -> None:
+        checks.token_ids(type(self).__name__, self.biases.keys(), size)
+
 
 class TokenBias(_Bias, frozen=True):
     """Add to the logits of chosen tokens: ``TokenBias({42: 1.5})``."""
@@ -71,6 +74,9 @@ class _TokenSet(ReadyMade, frozen=True):
     @cached_property
     def _array(self) -> TokenIds:
         return np.array(self.tokens, np.int32)
+
+    def check(self, size: int) -> None:
+        checks.token_ids(type(self).__name__, self.tokens, size)
 
 
 class Ban(_TokenSet, frozen=True):
@@ -112,10 +118,16 @@ class MaskAt(ReadyMade, frozen=True):
             if mask := masks.get(step.index):
                 mask(step)
 
+    def check(self, size: int) -> None:
+        for mask in (*self.banned.values(), *self.allowed.values()):
+            mask.check(size)
+
+
+READY_MADE: dict[str, Any] = {k.FORMAT: k for k in (TokenBias, RankBias, Ban, AllowOnly, MaskAt)}
+
 
 def from_plan(plan: dict[str, Any]) -> Callable[[Step], None]:
     """The ready-made transform that a receipt describes. No other code can be named."""
-    kinds: dict[str, Any] = {k.FORMAT: k for k in (TokenBias, RankBias, Ban, AllowOnly, MaskAt)}
-    kind = kinds[checks.one_of("transform", plan.get("format"), kinds)]
+    kind = READY_MADE[checks.one_of("transform", plan.get("format"), READY_MADE)]
     transform: Callable[[Step], None] = kind.from_json(json.dumps(plan))
     return transform
