@@ -9,7 +9,7 @@ import typer
 
 from logit_loom.core import InvalidInput, Sampling
 
-from .run import _read_input
+from .output import read_input
 
 if TYPE_CHECKING:
     from logit_loom.lens import Lens
@@ -190,7 +190,7 @@ def slim(
 
 
 def _read(lens: Lens, prompt: str, chat: bool) -> bytes | list[int]:
-    data = _read_input() if prompt == "-" else os.fsencode(prompt)
+    data = read_input() if prompt == "-" else os.fsencode(prompt)
     return lens.chat(data.decode(errors="surrogateescape")) if chat else data
 
 
