@@ -11,6 +11,7 @@ BENCHMARKS = (
     "structured",
     "speculation",
     "reference",
+    "lens",
     "tokenizer",
     "image",
     "server",

@@ -10,7 +10,7 @@ import typer
 
 from logit_loom.core import BackendError, DownloadError, Incompatible, LoomError, Poisoned
 
-from . import image, models, qualify, replay, run, serve, tokenize
+from . import image, lens, models, qualify, replay, run, serve, tokenize
 from .output import note
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app.command("qualify")(qualify.qualify)
 app.command("tokenize")(tokenize.tokenize)
 app.command("serve")(serve.serve)
 app.command("worker")(serve.worker)
+app.add_typer(lens.app, name="lens")
 app.add_typer(models.app, name="models")
 
 

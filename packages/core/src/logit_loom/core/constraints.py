@@ -122,7 +122,7 @@ def _schema(name: str, value: Any) -> str:
 
 def _require_shallow_lark(text: str) -> None:
     """Reads rules loosely, and so may see more references than there are."""
-    bare, at = [], 0
+    bare, at = list[str](), 0
     for match in re.finditer(r"%json\s*(?=\{)", text):
         with suppress(json.JSONDecodeError, RecursionError):  # Which llguidance will report.
             if match.start() >= at:

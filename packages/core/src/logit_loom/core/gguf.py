@@ -92,6 +92,12 @@ class GgufHeader(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         return _Cursor(self._metadata, self._offsets[key], str(self.path)).value()
 
+    def encoded(self, key: str) -> bytes:
+        """A value as the file holds it, after its type's number: for copying it exactly."""
+        cursor = _Cursor(self._metadata, self._offsets[key], str(self.path))
+        cursor.value(skip=True)
+        return self._metadata[self._offsets[key] : cursor.at]
+
     def __contains__(self, key: object) -> bool:
         return key in self._offsets
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -145,10 +146,7 @@ def _require_enforceable(schema: Schema) -> None:
             f"an object has {len(named)} properties, over the limit of {MAX_PROPERTIES}"
         )
     for keyword in ("const", "enum"):
-        json.loads(
-            json.dumps(schema.get(keyword)),
-            parse_int=lambda digits, k=keyword: _require_exact(k, digits),
-        )  # type: ignore[misc]
+        json.loads(json.dumps(schema.get(keyword)), parse_int=partial(_require_exact, keyword))
 
 
 def _require_exact(keyword: str, digits: str) -> None:
@@ -166,8 +164,8 @@ def narrow_bounds(root: Schema) -> None:
             ("maximum", "exclusiveMaximum", -1),
         ):
             bounds = [schema[closed]] if _is_number(schema.get(closed)) else []
-            if _is_number(edge := schema.get(opened)):
-                del schema[opened]
+            if _is_number(schema.get(opened)):
+                edge = schema.pop(opened)
                 step = max(10.0 ** (len(str(int(abs(edge)))) - 12), 1e-11)
                 bounds.append(round(edge + sign * step, 12) if abs(edge) < 1e11 else edge + sign)
             if bounds:

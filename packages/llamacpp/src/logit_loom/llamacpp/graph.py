@@ -74,9 +74,8 @@ class Node(ctypes.Structure):
         is_host = _ggml("ggml_backend_buffer_is_host", ctypes.c_bool, c_void_p)
         if not (buffer and self.data and is_host(buffer)):
             return None
-        return np.ndarray(
-            shape, np.float32, (c_char * (4 * math.prod(shape))).from_address(self.data)
-        )
+        memory = (c_char * (4 * math.prod(shape))).from_address(self.data)
+        return np.frombuffer(memoryview(memory), np.float32).reshape(shape)
 
 
 class _Object(ctypes.Structure):

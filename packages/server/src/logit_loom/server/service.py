@@ -17,7 +17,7 @@ from logit_loom.core import (
     checks,
 )
 from logit_loom.runtime import Loom, Scheduler
-from logit_loom.runtime.loom import DEFAULT_CONTEXT
+from logit_loom.runtime.pool import DEFAULT_CONTEXT
 
 from .errors import Refusal
 from .metrics import Metrics
