@@ -20,7 +20,7 @@ _SIGNS: tuple[tuple[Family, tuple[str, ...], tuple[str, ...]], ...] = (
         ("<arg_key>", "<function=", "<invoke", "<tool_calls>"),
     ),
     ("llama3", ("<|start_header_id|>",), (">>>", "functools", "<function=")),
-    ("mistral-args", ("[TOOL_CALLS]", "[ARGS]"), ()),
+    ("mistral-args", ("[ARGS]",), ()),
     ("mistral", ("[INST]",), ()),
     ("hermes", ("<|im_start|>",), ("tool",)),
 )
