@@ -27,6 +27,7 @@ from .backend import (
 from .cancellation import CancellationToken
 from .constraints import Choice, Grammar, JsonSchema, Regex
 from .digests import digest
+from .documents import Document
 from .edits import Add, Apply, Lora, ProjectOut, Replace, Scale
 from .errors import (
     BackendError,
@@ -67,6 +68,7 @@ __all__ = [
     "Closed",
     "Context",
     "ControlVector",
+    "Document",
     "DownloadError",
     "DraftHead",
     "DraftHeads",

@@ -17,6 +17,8 @@ from logit_loom.core import (
     Poisoned,
 )
 
+from .receipts import JobFailed
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
@@ -117,7 +119,7 @@ class Resident(Generic[Job, Result]):
         try:
             return Outcome(work(job, cancel))
         except LoomError as error:
-            if isinstance(error, Poisoned):
+            if isinstance(error, Poisoned) or (isinstance(error, JobFailed) and not error.reusable):
                 self.close()
             return Outcome(error=error)
         except Exception as error:

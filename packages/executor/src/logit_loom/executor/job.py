@@ -1,0 +1,91 @@
+"""One job, as the worker sees it."""
+
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
+
+from logit_loom.core import CancellationToken, Cancelled, Closed, InvalidInput, checks
+from logit_loom.core.documents import Document
+
+from .buffers import Buffer, Loan, require_count, view_of
+
+
+class Job:
+    """What ``Executor.perform`` works with. The executor makes it, and ends it."""
+
+    def __init__(self, loan: Loan, limit: int | None, cancel: CancellationToken) -> None:
+        self.inputs: Mapping[str, memoryview] = MappingProxyType(loan.inputs)
+        """Read-only bytes, on loan. Copy what must outlive the job: a kept view poisons."""
+        self.digests: Mapping[str, str] = {k: it.digest for k, it in loan.contents.items()}
+        """The SHA-256 of each input."""
+        self.capacities: Mapping[str, int] | None = (
+            MappingProxyType(loan.capacities) if limit is None else None
+        )
+        """Of the caller's outputs. None where outputs are owned bytes, under one limit for all."""
+        self.cancel = cancel
+        self._limit = limit or 0
+        self._staged: dict[str, bytes] = {}
+        self._document: Document | None = None
+        self._over = False
+
+    def require(self, *, inputs: Collection[str], outputs: Mapping[str, int]) -> None:
+        """Before any work, reject a job that lacks just these inputs, or room for just these
+        outputs. Where an output's size is not known yet, give the least that it can be.
+        """
+        _require_names("input", self.inputs, inputs)
+        if self.capacities is not None:
+            _require_names("output", self.capacities, outputs)
+        self._require_room(outputs)
+
+    def poll(self) -> None:
+        """Raise ``Cancelled`` if the job has been cancelled."""
+        if self.cancel.cancelled:
+            raise Cancelled(getattr(self.cancel, "reason", "its token was set"))
+
+    def stage(self, name: str, data: Buffer) -> None:
+        """Keep a copy of one output. All are published together, once the job has cleaned up."""
+        self._require_open()
+        if checks.label("an output's name", name) in self._staged:
+            raise InvalidInput(f"the output {name!r} is written twice")
+        with view_of(f"the output {name!r}", data) as view:
+            sizes = {key: len(value) for key, value in self._staged.items()}
+            self._require_room({**sizes, name: len(view)})
+            self._staged[name] = data if type(data) is bytes else bytes(view)
+
+    def attach(self, document: Document) -> None:
+        """Put the worker's own account into the receipt, on failure too. The latest one counts."""
+        self._require_open()
+        self._document = checks.instance("document", document, Document)
+
+    def _require_room(self, sizes: Mapping[str, int]) -> None:
+        if self.capacities is None:
+            require_count(len(self.inputs) + len(sizes))
+            if (total := sum(sizes.values())) > self._limit:
+                raise InvalidInput(
+                    f"the outputs need {total} bytes, and max_output_bytes is {self._limit}"
+                )
+            return
+        for name, size in sizes.items():
+            if name not in self.capacities:
+                raise InvalidInput(f"the plan needs the output {name!r}, which was not given")
+            if size > self.capacities[name]:
+                raise InvalidInput(
+                    f"the output {name!r} needs {size} bytes, and its buffer holds "
+                    f"{self.capacities[name]}"
+                )
+
+    def _require_complete(self) -> None:
+        if self.capacities is not None:
+            _require_names("output", self.capacities, self._staged)
+
+    def _require_open(self) -> None:
+        if self._over:
+            raise Closed("this job is over")
+
+
+def _require_names(kind: str, given: Collection[str], needed: Collection[str]) -> None:
+    for name in needed:
+        if name not in given:
+            raise InvalidInput(f"the plan needs the {kind} {name!r}, which was not given")
+    for name in given:
+        if name not in needed:
+            raise InvalidInput(f"the plan has no use for the {kind} {name!r}; leave it out")
