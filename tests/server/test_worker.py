@@ -152,6 +152,33 @@ def test_a_cancel_overtakes_running_and_waiting_requests(tiny):
     assert "unfinished request" in lines[None]["error"]["message"]
 
 
+def test_generations_on_different_branches_share_their_decodes(model):
+    gate, sink, (reader, writer) = Gated(model.backend), io.BytesIO(), os.pipe()
+    other = START | {"branch": "b", "prompt": "Twice", "max_tokens": 3}
+    lines = [{"op": "fork", "name": "b"}, START, other, RESUME | {"branch": "b"}, {"op": "reset"}]
+    loom = Loom(gate)
+    loom.session(exact=True).close()  # The probe.
+    gate.held, gate.calls = True, []
+    with open(reader, "rb") as source, open(writer, "w", buffering=1) as requests:  # noqa: PTH123
+        thread = threading.Thread(target=Worker(loom, exact=True).run, args=(source, sink))
+        thread.start()
+        for n, line in enumerate([*lines, {"op": "cancel", "target": "none"}]):
+            print(json.dumps({"id": n, **line}), file=requests)
+        eventually(lambda: b'"cancelled"' in sink.getvalue())  # So all have been read.
+        gate.release()
+        requests.close()
+        thread.join()
+    ended = [it for it in map(json.loads, sink.getvalue().splitlines()) if "result" in it]
+    results = {it["id"]: it["result"] for it in ended if it["id"] < 5}
+    assert list(results) == [0, 2, 1, 3, 4]
+    assert [len(rows) for rows in gate.decodes if len(rows) <= 2] == [2] * 6 + [1] * 3
+    once, twice = (
+        model.complete(prompt, exact=True, sampling=PLAN, max_tokens=count).tokens
+        for prompt, count in (("Once", 6), ("Twice", 9))
+    )
+    assert (results[1]["tokens"], results[2]["tokens"] + results[3]["tokens"]) == (once, twice)
+
+
 def test_reset_mends_a_poisoned_session(model):
     backend = Hooked(model.backend)
     assert answers(Loom(backend), START)[0]["finish"] == "length"  # The probe is made by now.

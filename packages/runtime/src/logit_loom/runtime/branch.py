@@ -185,34 +185,35 @@ class Branch:
         your ``sampler``, and the functions and adapters in the request's ``steering``.
         ``observers`` and ``speculation`` replace the request's.
         """
-        return drain(
-            self._resume(max_tokens, cancel, steering, speculation, transforms, sampler, observers)
-        )
+        callbacks = {"transforms": transforms, "sampler": sampler, "observers": observers}
+        return drain(self._resume(max_tokens, cancel, steering, speculation, **callbacks))
 
-    def _resume(
-        self,
-        max_tokens: int | None,
-        cancel: CancellationToken | None,
-        steering: SteeringOption | None,
-        speculation: SpeculationOption | None,
-        *callbacks: Any,
-    ) -> Stream:
+    def _resume(self, *options: Any, **callbacks: Any) -> Stream:
         with self._claim() as claim:
-            request, progress = self._pending()
-            if speculation is not None:
-                drafter, own = read_speculation(self._pool.model, speculation)
-                request = replace(request, drafter=drafter, draft_steering=own)
-            request = supply(request, *callbacks)
-            given = read_steering(self._pool.model, steering).items
-            whole = self._pool.decoder.supplies.complete(request.steering.items, given)
-            if extra := set(map(_supplied, given)) - set(map(_supplied, whole)):
-                raise Incompatible(
-                    f"this request did not have {len(extra)} of these edits and adapters; "
-                    "to change the steering, resume inside steer()"
-                )
-            request = replace(request, steering=Stack(tuple(whole)))
-            run = self._run(request, read_limits(max_tokens, cancel), progress)
-            return self._start(run, claim)
+            return self._start(self._resumed_run(*options, **callbacks), claim)
+
+    def _resumed_run(
+        self,
+        max_tokens: int | None = None,
+        cancel: CancellationToken | None = None,
+        steering: SteeringOption | None = None,
+        speculation: SpeculationOption | None = None,
+        **callbacks: Any,
+    ) -> Run:
+        request, progress = self._pending()
+        if speculation is not None:
+            drafter, own = read_speculation(self._pool.model, speculation)
+            request = replace(request, drafter=drafter, draft_steering=own)
+        request = supply(request, **callbacks)
+        given = read_steering(self._pool.model, steering).items
+        whole = self._pool.decoder.supplies.complete(request.steering.items, given)
+        if extra := set(map(_supplied, given)) - set(map(_supplied, whole)):
+            raise Incompatible(
+                f"this request did not have {len(extra)} of these edits and adapters; "
+                "to change the steering, resume inside steer()"
+            )
+        request = replace(request, steering=Stack(tuple(whole)))
+        return self._run(request, read_limits(max_tokens, cancel), progress)
 
     def fork(self, *, stream: int | None = None) -> "Branch":
         """A new branch that would go on exactly as this one, or on another random ``stream``."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from logit_loom.core import CancellationToken, InvalidInput, Text, checks
 from logit_loom.core.digests import to_plain
 from logit_loom.core.documents import Record
 from logit_loom.core.typed import convert
-from logit_loom.runtime import Branch, Checkpoint, Loom, Options, TextPlan
+from logit_loom.runtime import Branch, Checkpoint, Generation, Loom, Options, TextPlan
+from logit_loom.runtime.interleaving import Interleaved
 from logit_loom.runtime.plans import Chat, VectorFile
 from logit_loom.runtime.request import read_options
 from logit_loom.transforms import Event
@@ -35,6 +36,7 @@ class Workspace:
         self.loom, self._settings = loom, session
         self.branches: dict[str, Branch] = {ROOT: loom.session(**session)}
         self.checkpoints: dict[str, Checkpoint] = {}
+        self.generations = Interleaved()
 
     def facts(self) -> Data:
         context = self.branches[ROOT].context
@@ -42,6 +44,9 @@ class Workspace:
 
     def branch(self, name: str) -> Branch:
         return self.branches[checks.one_of("branch", name, self.branches)]
+
+    def is_running(self, name: str) -> bool:
+        return self.branches.get(name) in self.generations.running
 
     def reopen(self) -> None:
         self.close()
@@ -52,8 +57,19 @@ class Workspace:
         self.branches[ROOT].close()
 
 
+class Begun(NamedTuple):
+    """A generation that is among the workspace's, and what makes its result once it has ended."""
+
+    branch: Branch
+    conclude: Callable[[Generation], Data]
+
+
 class Operation(Record, frozen=True, tag_field="op", tag=str.lower):
-    def perform(self, space: Workspace, cancel: CancellationToken, tell: Tell) -> Data:
+    def must_wait(self, space: Workspace) -> bool:
+        """Whether a generation is running on a branch that it needs."""
+        return space.is_running(getattr(self, "branch", ""))
+
+    def perform(self, space: Workspace, cancel: CancellationToken, tell: Tell) -> Data | Begun:
         raise NotImplementedError
 
 
@@ -69,7 +85,7 @@ class Generate(Operation, frozen=True):
     options: Any = None
     """A plan's data, which ``read_operation`` gathers."""
 
-    def perform(self, space: Workspace, cancel: CancellationToken, tell: Tell) -> Data:
+    def perform(self, space: Workspace, cancel: CancellationToken, tell: Tell) -> Begun:
         branch = space.branch(self.branch)
         plan = TextPlan.from_dict({**self.options, "prompt": []}, folder=Path())
         if sum(it is not None for it in (self.prompt, self.chat, self.append)) + self.resume > 1:
@@ -83,22 +99,25 @@ class Generate(Operation, frozen=True):
             logprob = {"logprob": to_plain(event.logprob._asdict())} if event.logprob else {}
             tell({"token": event.token, "text": event.text, **logprob})
 
+        def conclude(out: Generation) -> Data:
+            if self.stream and (rest := out.text.removeprefix("".join(said))):
+                tell({"token": None, "text": rest})
+            return out.to_dict()
+
         options = {name: getattr(plan, name) for name in self.options}
         options |= {"steering": steering, "cancel": cancel, "observers": [announce] * self.stream}
         if self.resume:
             if extra := sorted(self.options.keys() - {"max_tokens", "steering", "speculation"}):
                 raise InvalidInput(f"resume goes on with the last request, so takes no {extra[0]}")
-            out = branch.resume(**options)
+            space.generations.resume(branch, options)
         else:
             options["transforms"] = plan.ready_made()
             # Refuse what can be refused before the history changes.
             read_options(space.loom.backend, np.zeros(1, np.int32), cast(Options, options))
             with branch.steer(*steering):
                 self._set_history(space.loom, branch, cancel)
-            out = branch.generate(**options)
-        if self.stream and (rest := out.text.removeprefix("".join(said))):
-            tell({"token": None, "text": rest})
-        return out.to_dict()
+            space.generations.generate(branch, cast(Options, options))
+        return Begun(branch, conclude)
 
     def _set_history(self, loom: Loom, branch: Branch, cancel: CancellationToken) -> None:
         if chat := self.chat:
@@ -181,6 +200,11 @@ class Reset(Operation, frozen=True):
 
     branch: str | None = None
     checkpoint: str | None = None
+
+    def must_wait(self, space: Workspace) -> bool:
+        if self.branch is None and self.checkpoint is None:
+            return bool(space.generations.running)
+        return super().must_wait(space)
 
     def perform(self, space: Workspace, cancel: CancellationToken, tell: Tell) -> Data:
         branch = None if self.branch is None else space.branch(self.branch)

@@ -10,11 +10,11 @@ from typing import IO, Any, NamedTuple
 import msgspec
 
 from logit_loom.core import CancellationToken, Cancelled, InvalidInput, LoomError, checks
-from logit_loom.runtime import Loom
+from logit_loom.runtime import Branch, Loom
 
 from . import bodies
 from .guards import MAX_BODY_BYTES
-from .operations import Cancel, Operation, Workspace, read_operation
+from .operations import Begun, Cancel, Data, Operation, Workspace, read_operation
 
 FORMAT, VERSION = "logit-loom/worker", 1
 MAX_LINE_BYTES = MAX_BODY_BYTES
@@ -30,7 +30,10 @@ class _Request(NamedTuple):
 
 
 class Worker:
-    """Runs requests in order on one session. The arguments after ``loom`` are the session's."""
+    """Starts requests in order on one session. Generations on different branches share decodes.
+
+    The arguments after ``loom`` are the session's.
+    """
 
     def __init__(
         self, loom: Loom, *, branches: int = 8, context: int | None = None, exact: bool = False
@@ -50,28 +53,52 @@ class _Conversation:
         self._writing = threading.Lock()
         self._line = queue.Queue[_Request | Exception | None](MAX_WAITING)
         self._open: dict[str | int, CancellationToken] = {}
+        self._running: dict[Branch, tuple[_Request, Begun]] = {}
 
     def hold(self, source: IO[bytes]) -> None:
         self._write({"ready": {"format": FORMAT, "version": VERSION, **self._workspace.facts()}})
         # Reading goes on beside the work, so that a cancel can overtake it.
         threading.Thread(target=self._listen, args=(source,), daemon=True).start()
-        while request := self._line.get():
+        while True:
+            while self._running and self._line.empty():
+                self._step()
+            if (request := self._line.get()) is None:
+                break
             if isinstance(request, Exception):
                 raise request
-            answer = self._perform(request)
-            del self._open[request.id]
-            self._write({"id": request.id, **answer})
+            while not request.cancel.cancelled and request.operation.must_wait(self._workspace):
+                self._step()
+            self._begin(request)
+        while self._running:
+            self._step()
 
-    def _perform(self, request: _Request) -> dict[str, Any]:
-        def tell(event: dict[str, Any]) -> None:
+    def _begin(self, request: _Request) -> None:
+        def tell(event: Data) -> None:
             self._write({"id": request.id, "event": event})
 
         try:
             if request.cancel.cancelled:
                 raise Cancelled("this request was cancelled before it began")
-            return {"result": request.operation.perform(self._workspace, request.cancel, tell)}
+            outcome = request.operation.perform(self._workspace, request.cancel, tell)
         except Exception as error:
-            return _failure(error)
+            self._answer(request, _failure(error))
+            return
+        if isinstance(outcome, Begun):
+            self._running[outcome.branch] = request, outcome
+        else:
+            self._answer(request, {"result": outcome})
+
+    def _step(self) -> None:
+        for branch, out in self._workspace.generations.step().items():
+            request, begun = self._running.pop(branch)
+            answer = (
+                _failure(out) if isinstance(out, LoomError) else {"result": begun.conclude(out)}
+            )
+            self._answer(request, answer)
+
+    def _answer(self, request: _Request, answer: Data) -> None:
+        del self._open[request.id]
+        self._write({"id": request.id, **answer})
 
     def _listen(self, source: IO[bytes]) -> None:
         try:
