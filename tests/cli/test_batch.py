@@ -17,6 +17,7 @@ from logit_loom.cli import batch_files
 from logit_loom.cli.batch import Summary, run_batch
 from logit_loom.cli.batch_files import Results, read_rows
 from logit_loom.core import InvalidInput, Sampling, file_digest
+from logit_loom.llamacpp.context import LlamaContext
 from tests.support.ray_cluster import ray_cluster
 from tests.support.waiting import eventually
 
@@ -103,6 +104,47 @@ def test_a_bad_row_has_its_error_and_the_others_their_results(small, monkeypatch
         assert says in row["error"]["message"]
     assert (failed[3]["id"], failed[3]["line"], last["line"]) == ("x", 6, 11)
     assert run_batch(*small) == Summary(rows=10, done=10, resumed=10, failed=8)
+
+
+def test_plans_that_share_decodes_give_what_they_give_alone(small, tmp_path):
+    _, plans, output = small
+    sampled = {"prompt": "a b", "sampling": {"seed": 1, "logit_bias": {"257": -1e9}}}
+    scale = {"kind": "scale", "site": "residual:0", "factor": 2}
+    unlike = [
+        {**sampled, "context": 8},
+        {**sampled, "context": 8, "keep": [1, 2], "max_tokens": 12},
+        {**sampled, "context": 12, "max_tokens": 40},
+        {**sampled, "max_tokens": 3, "captures": [{"sites": "residual:0", "keep": "digest"}]},
+        {**sampled, "max_tokens": 3, "steering": [scale]},
+        {**sampled, "context": 8, "speculation": {"kind": "prompt-lookup", "max_tokens": 64}},
+        {"prompt": [999]},
+        {"promt": "a"},
+    ]
+    lines = [*map(json.dumps, unlike), *(plan(n, 3 + n) for n in range(9))]
+    plans.write_text("\n".join(lines), "utf-8")
+    run_batch(small[0], plans, alone := tmp_path / "alone.jsonl", exact=True)
+    assert run_batch(*small, exact=True, branches=3).failed == 3
+    rows = read(output), read(alone)
+    sizes = [
+        [row.get("result", {}).get("receipt", {}).pop("allocation", {}) for row in it]
+        for it in rows
+    ]
+    assert [size["branches"] for size in sizes[0][8:]] == [3] * 9
+    assert rows[0] == rows[1]
+
+
+def test_a_row_that_poisons_a_shared_context_fails_alone(small, monkeypatch):
+    decode = LlamaContext.decode
+
+    def fragile(context, rows):
+        if any(row.token == ord("2") and row.position == 3 for row in rows):
+            raise RuntimeError("device lost")
+        return decode(context, rows)
+
+    monkeypatch.setattr(LlamaContext, "decode", fragile)
+    run_batch(*small, branches=4)
+    kinds = [(row["id"], row.get("error", {}).get("type")) for row in read(small[2])]
+    assert kinds == [(0, None), (1, None), (2, "Poisoned"), (3, None)]
 
 
 def test_it_goes_on_from_wherever_the_output_was_cut(small):

@@ -1,12 +1,13 @@
 """``loom run --batch``: many plans through a pool, into a file that a kill cannot spoil."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from itertools import islice, tee
+from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import typer
 
@@ -15,14 +16,23 @@ from logit_loom.core import (
     Cancelled,
     Incompatible,
     InvalidInput,
+    LoomError,
+    Poisoned,
     checks,
 )
+from logit_loom.core.backend import MAX_BRANCHES
 from logit_loom.core.gguf import model_digest, model_parts
 from logit_loom.executor import LocalPool, Pool, ProcessPool, RayPool
-from logit_loom.runtime import Loom, TextPlan
+from logit_loom.runtime import Loom, PlanResult, TextPlan
+from logit_loom.runtime.running import run_plans
 
 from .batch_files import Results, Row, read_rows
 from .output import note, progress, write_json
+
+Answer: TypeAlias = dict[str, Any]
+"""A row's result or error."""
+
+_ROUNDS = 4  # Rows in a job for each branch, so that the branches seldom wait for the slowest.
 
 
 def _option(text: str, *names: str, **more: Any) -> Any:
@@ -32,6 +42,7 @@ def _option(text: str, *names: str, **more: Any) -> Any:
 Plans = Annotated[Path | None, _option("A file with one text plan on each line.")]
 Output = Annotated[Path | None, _option("Its results; an earlier run's go on.", "--output", "-o")]
 Workers = Annotated[int | None, _option("Run it in so many processes, or Ray actors.")]
+Branches = Annotated[int | None, _option("Plans that each worker decodes together. Default: 1.")]
 Ray = Annotated[str | None, _option("Run it on this Ray cluster, or auto.", metavar="ADDRESS")]
 
 
@@ -44,6 +55,7 @@ class Setup(NamedTuple):
     exact: bool
     device: str
     threads: int | None
+    branches: int
 
 
 class Summary(NamedTuple):
@@ -71,6 +83,7 @@ def run_batch(
     *,
     workers: int | None = None,
     ray: str | None = None,
+    branches: int = 1,
     exact: bool = False,
     device: str = "auto",
     threads: int | None = None,
@@ -79,27 +92,64 @@ def run_batch(
     """Run the rows that ``output`` lacks. If cancelled, it has those that were done in order."""
     if workers is not None:
         checks.integer("--workers", workers, 1, 4096)
+    checks.integer("--branches", branches, 1, MAX_BRANCHES)
     if threads is None and (ray or (workers or 1) > 1):
         threads = 1 if ray else max((os.cpu_count() or 1) // (workers or 1), 1)
     digest = model_digest(model_parts(model))
-    setup = Setup(model.absolute(), digest, plans.absolute().parent, exact, device, threads)
+    folder = plans.absolute().parent
+    setup = Setup(model.absolute(), digest, folder, exact, device, threads, branches)
     if not (total := sum(1 for _ in read_rows(plans))):
         raise InvalidInput(f"{plans} has no plans; write one on each line")
     with closing(Results(output, digest, exact)) as results:
         resumed = results.take_up(read_rows(plans))
-        rows, jobs = tee(islice(read_rows(plans), resumed, None))
+        rows = islice(read_rows(plans), resumed, None)
         if resumed < total:
             with _pool(setup, workers, ray) as pool, progress() as update:
                 show = partial(update, f"Running {total - resumed:,} plans")
                 show(resumed, total)
+                share = -((resumed - total) // getattr(pool, "workers", 1))
+                size = 1 if branches == 1 else min(_ROUNDS * branches, share)
+                jobs = iter(lambda: list(islice(rows, size)), [])
                 with suppress(Cancelled):
-                    for outcome, row in zip(pool.map(jobs, cancel=cancel), rows, strict=True):
-                        results.add(row, outcome)
+                    for row, answer, attempts in _answers(pool, jobs, cancel):
+                        results.add(row, answer, attempts)
                         show(results.count, total)
     return Summary(total, results.count, resumed, results.failed)
 
 
-def _pool(setup: Setup, workers: int | None, ray: str | None) -> Pool[Row, dict[str, Any]]:
+def _answers(
+    pool: Pool[list[Row], list[Answer]], jobs: Iterator[list[Row]], cancel: CancellationToken | None
+) -> Iterator[tuple[Row, Answer, int]]:
+    """In order. Rows that fail together go again one by one, so that only the culprit is lost."""
+    sent = deque[list[Row]]()
+
+    def send() -> Iterator[list[Row]]:
+        for job in jobs:
+            sent.append(job)
+            yield job
+
+    while True:
+        with closing(pool.map(send(), cancel=cancel)) as outcomes:
+            for outcome in outcomes:
+                rows = sent.popleft()
+                if outcome.error and len(rows) > 1:
+                    break
+                answers = [_answer(outcome.error)] if outcome.error else outcome.result()
+                for row, answer in zip(rows, answers, strict=True):
+                    yield row, answer, outcome.attempts
+            else:
+                return
+        jobs = chain([[row] for row in rows], list(sent), jobs)
+        sent.clear()
+
+
+def _answer(outcome: PlanResult | LoomError) -> Answer:
+    if isinstance(outcome, LoomError):
+        return {"error": {"type": type(outcome).__name__, "message": str(outcome)}}
+    return {"result": outcome.to_dict()}
+
+
+def _pool(setup: Setup, workers: int | None, ray: str | None) -> Pool[list[Row], list[Answer]]:
     factory = partial(_worker, setup)
     if ray:
         wants_gpu = setup.device not in ("auto", "cpu")
@@ -109,19 +159,32 @@ def _pool(setup: Setup, workers: int | None, ray: str | None) -> Pool[Row, dict[
 
 
 @contextmanager
-def _worker(setup: Setup) -> Iterator[Callable[[Row, CancellationToken], dict[str, Any]]]:
+def _worker(setup: Setup) -> Iterator[Callable[[list[Row], CancellationToken], list[Answer]]]:
     with Loom.load(setup.model, device=setup.device, threads=setup.threads) as loom:
         if (found := loom.info.identity.model) != setup.digest:
             raise Incompatible(
                 f"a worker's {setup.model} has the digest {found}, not {setup.digest}"
             )
 
-        def work(row: Row, cancel: CancellationToken) -> dict[str, Any]:
-            fields = row.fields()
-            fields.pop("id", None)
-            plan = TextPlan.from_dict(
-                fields | {"exact": True} if setup.exact else fields, folder=setup.folder
-            )
-            return loom.run(plan, cancel=cancel).to_dict()
+        yield partial(_work, loom, setup)
 
-        yield work
+
+def _work(loom: Loom, setup: Setup, rows: list[Row], cancel: CancellationToken) -> list[Answer]:
+    read = [_plan(row, setup) for row in rows]
+    plans = [plan for plan in read if isinstance(plan, TextPlan)]
+    ran = iter(run_plans(loom, plans, setup.branches, cancel))
+    outcomes = [next(ran) if isinstance(plan, TextPlan) else plan for plan in read]
+    for outcome in outcomes:
+        if isinstance(outcome, Poisoned):
+            raise outcome  # For the pool to load the model again.
+    return list(map(_answer, outcomes))
+
+
+def _plan(row: Row, setup: Setup) -> TextPlan | LoomError:
+    try:
+        fields = row.fields()
+        fields.pop("id", None)
+        exact = {"exact": True} if setup.exact else {}
+        return TextPlan.from_dict(fields | exact, folder=setup.folder)
+    except LoomError as error:
+        return error

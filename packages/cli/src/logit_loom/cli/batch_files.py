@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from logit_loom.core import InvalidInput, digest
 from logit_loom.core.files import reading, require_writable
 from logit_loom.core.typed import parse_table, require_shallow
-from logit_loom.executor import Outcome
 
 FORMAT, VERSION = "logit-loom/batch-row", 1
 MAX_ROW = 16 * 2**20
@@ -125,21 +124,18 @@ class Results:
             "name another output, or delete this one to start again"
         )
 
-    def add(self, row: Row, outcome: Outcome[dict[str, Any]]) -> None:
+    def add(self, row: Row, answer: dict[str, Any], attempts: int) -> None:
+        """``answer`` has a result or an error."""
         record: dict[str, Any] = {"format": FORMAT, "version": VERSION, "line": row.line}
         with suppress(InvalidInput, KeyError):
             record["id"] = row.fields()["id"]
         record["key"] = self._key(row)
-        if outcome.attempts > 1:
-            record["attempts"] = outcome.attempts
-        if error := outcome.error:
-            record["error"] = {"type": type(error).__name__, "message": str(error)}
-        else:
-            record["result"] = outcome.value
-        self._file.write(json.dumps(record).encode() + b"\n")
+        if attempts > 1:
+            record["attempts"] = attempts
+        self._file.write(json.dumps(record | answer).encode() + b"\n")
         self._file.flush()
         self.count += 1
-        self.failed += error is not None
+        self.failed += "error" in answer
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             self._sync()
 

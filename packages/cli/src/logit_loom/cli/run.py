@@ -16,7 +16,7 @@ from logit_loom.models import locate
 from logit_loom.runtime import Generation, Loom, Options, TextPlan
 
 from . import controls
-from .batch import Output, Plans, Ray, Workers, run_batch
+from .batch import Branches, Output, Plans, Ray, Workers, run_batch
 from .output import AsJson, Directory, note, read_input, write, write_json
 
 INTERRUPTED = 130
@@ -44,6 +44,7 @@ def run(
     batch: Plans = None,
     output: Output = None,
     workers: Workers = None,
+    branches: Branches = None,
     ray: Ray = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message, with --chat.")] = None,
@@ -134,7 +135,7 @@ def run(
     if logprobs is not None and not as_json:
         raise InvalidInput("--logprobs needs --json")
     if batch:
-        _require_only(context, "batch", "output", "workers", "ray", "exact")
+        _require_only(context, "batch", "output", "workers", "branches", "ray", "exact")
         if output is None:
             raise InvalidInput("--batch needs -o, the file for its results")
         with ctrl_c_cancels() as cancel:
@@ -144,6 +145,7 @@ def run(
                 output,
                 workers=workers,
                 ray=ray,
+                branches=1 if branches is None else branches,
                 exact=exact,
                 device=device,
                 threads=threads,
@@ -151,8 +153,8 @@ def run(
             )
         summary.report(as_json)
         raise typer.Exit(INTERRUPTED if cancel.cancelled else min(summary.failed, 1))
-    if (output, workers, ray) != (None, None, None):
-        raise InvalidInput("-o, --workers and --ray need --batch")
+    if (output, workers, branches, ray) != (None,) * 4:
+        raise InvalidInput("-o, --workers, --branches and --ray need --batch")
     if (prompt is None) == (plan is None):
         raise InvalidInput("give a prompt or --plan, and not both")
     path = locate(model, directory)

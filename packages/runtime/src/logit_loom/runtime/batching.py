@@ -11,6 +11,7 @@ from logit_loom.core import Allocation, LoomError
 from logit_loom.transforms import Logprob, measures
 
 from .decoder import Decoder
+from .generation import Generation
 from .request import Limits, Request
 from .run import Run
 from .slot import Slot
@@ -172,6 +173,14 @@ class Batcher:
     def _unseated(self, job: Job) -> Run:
         (slot := Slot(-1)).assume(job.request.prompt, None, job.trail)
         return Run(self._decoder, slot, job.request, job.limits)
+
+
+def run_jobs(decoder: Decoder, jobs: Sequence[Job]) -> list[Generation | LoomError]:
+    batcher, outcomes = Batcher(decoder), {}
+    batcher.waiting.extend(jobs)
+    while batcher:
+        outcomes.update({job: run.outcome() for job, run in batcher.step() if run.result})
+    return [outcomes[job] for job in jobs]
 
 
 def _is_cancelled(job: Job) -> bool:

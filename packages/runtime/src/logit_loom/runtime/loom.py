@@ -36,7 +36,7 @@ from logit_loom.transforms.pipeline import Transform
 from .activations import Query
 from .backends import find_backend
 from .bank import train
-from .batching import Batcher, Job
+from .batching import Job, run_jobs
 from .capture import DEFAULT_BUDGET
 from .checkpoint import require_identity
 from .decoder import Decoder
@@ -263,12 +263,7 @@ class Loom:
         jobs = [self._job(prompt, given, context) for prompt, given in each]
         size = min(checks.integer("branches", branches, 1, MAX_BRANCHES), len(jobs) or 1)
         with closing(self._open(context or self._room(jobs), size, exact, jobs=jobs)) as pool:
-            batcher = Batcher(pool.decoder)
-            batcher.waiting.extend(jobs)
-            outcomes = {}
-            while batcher:
-                outcomes.update({job: run.outcome() for job, run in batcher.step() if run.result})
-        return settle([outcomes[job] for job in jobs])
+            return settle(run_jobs(pool.decoder, jobs))
 
     def scheduler(
         self, *, branches: int = DEFAULT_BRANCHES, context: int | None = None, exact: bool = False

@@ -1,8 +1,8 @@
 """Running a text plan: check all of it, run it, and leave nothing open."""
 
 import os
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,12 +10,21 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from logit_loom.core import CancellationToken, Incompatible, InvalidInput, Receipt, Site, Statistics
+from logit_loom.core import (
+    CancellationToken,
+    Incompatible,
+    InvalidInput,
+    LoomError,
+    Receipt,
+    Site,
+    Statistics,
+)
 from logit_loom.core.files import require_writable
 from logit_loom.core.receipts import CaptureRecord
 from logit_loom.core.tensorfiles import TensorHeader, save_tensors, tensor_digests
 from logit_loom.transforms import Event
 
+from .batching import run_jobs
 from .capture import Capture
 from .checkpoint import Checkpoint, require_identity
 from .generation import Generation
@@ -63,9 +72,58 @@ def run_plan(
     cancel: CancellationToken | None,
     on_event: Callable[[Event], object] | None,
 ) -> PlanResult:
-    checked = _Checked(loom, plan, read_cancel(cancel))
+    return _run_alone(loom, _Checked(loom, plan, read_cancel(cancel)), on_event)
+
+
+def run_plans(
+    loom: "Loom", plans: Sequence[TextPlan], branches: int, cancel: CancellationToken | None
+) -> list[PlanResult | LoomError]:
+    """Each plan's result or error. Those that can share a context run ``branches`` at a time."""
+    outcomes: dict[int, PlanResult | LoomError] = {}
+    sharing: dict[object, dict[int, _Checked]] = {}
+    for place, plan in enumerate(plans):
+        try:
+            checked = _Checked(loom, plan, cancel)
+            if plan.restore or plan.checkpoint or plan.captures:
+                outcomes[place] = _run_alone(loom, checked)
+            else:
+                sharing.setdefault(checked.needs, {})[place] = checked
+        except LoomError as error:
+            outcomes[place] = error
+    for group in sharing.values():
+        outcomes.update(zip(group, _run_together(loom, [*group.values()], branches), strict=True))
+    return [outcomes[place] for place in range(len(plans))]
+
+
+def _run_together(
+    loom: "Loom", group: Sequence["_Checked"], branches: int
+) -> list[PlanResult | LoomError]:
+    context, _, exact, batch, attention = max(checked.size for checked in group)
+    jobs = [checked.job for checked in group]
+    try:
+        if len(group) == 1:
+            return [_run_alone(loom, group[0])]
+        pool = loom._open(context, min(branches, len(jobs)), exact, batch, attention, jobs)
+    except LoomError as error:
+        if len(group) == 1:
+            return [error]
+        # One of them does not fit, or there is no room for so many. Halves will show which.
+        halves = group[: len(group) // 2], group[len(group) // 2 :]
+        return [outcome for half in halves for outcome in _run_together(loom, half, branches)]
+    with closing(pool):
+        outs = run_jobs(pool.decoder, jobs)
+    return [
+        out if isinstance(out, LoomError) else _result(checked, out, [], None)
+        for checked, out in zip(group, outs, strict=True)
+    ]
+
+
+def _run_alone(
+    loom: "Loom", checked: "_Checked", on_event: Callable[[Event], object] | None = None
+) -> PlanResult:
+    plan = checked.plan
     with ExitStack() as stack:
-        session = stack.enter_context(Session(loom._open(*checked.size, jobs=checked.jobs)))
+        session = stack.enter_context(Session(loom._open(*checked.size, jobs=[checked.job])))
         captures = [session._attach(capture) for capture in checked.captures]
         events = stack.enter_context(checked.start(session))
         for event in events:
@@ -77,6 +135,14 @@ def run_plan(
         for capture in captures:
             capture._leave(complete=decoded)
         checkpoint = session.checkpoint() if plan.checkpoint and decoded else None
+    return _result(checked, out, captures, checkpoint)
+
+
+def _result(
+    checked: "_Checked", out: Generation, captures: list[Capture], checkpoint: Checkpoint | None
+) -> PlanResult:
+    """Write the plan's files, and name all that it gave in its receipt."""
+    plan = checked.plan
     if checkpoint and isinstance(plan.checkpoint, str):
         checkpoint.save(plan.checkpoint)
     records = []
@@ -101,7 +167,7 @@ class _Checked:
     """All that can be known of a plan before a context is allocated."""
 
     def __init__(self, loom: "Loom", plan: TextPlan, cancel: CancellationToken | None) -> None:
-        self._plan, self._cancel, self.digest = plan, cancel, plan.digest
+        self.plan, self._cancel, self.digest = plan, cancel, plan.digest
         _require_outputs(plan)
         self._checkpoint = checkpoint = Checkpoint.load(plan.restore) if plan.restore else None
         self._past = checkpoint.tokens if checkpoint else []
@@ -144,12 +210,15 @@ class _Checked:
                     ),
                     loom.info.trained_context,
                 )
-        self.jobs = [loom._job(self._tokens, self._options, context)]
-        context = context or loom._room(self.jobs)
+        self.job = loom._job(self._tokens, self._options, context)
+        may_fill = context or plan.keep or plan.max_tokens is None
+        context = context or loom._room([self.job])
+        self.needs = exact, attention, context if may_fill else None
+        """What a shared context must be like. Its size matters only to a plan that may fill it."""
         if checkpoint:
             require_room(len(self._past), context)
         self.size = context, 1, exact, DEFAULT_BATCH, attention
-        length, trail = len(self._tokens), self.jobs[0].trail
+        length, trail = len(self._tokens), self.job.trail
         reach = context if plan.max_tokens is None else min(length + plan.max_tokens, context)
         topology = loom.info.topology
         self.captures = [
@@ -161,11 +230,10 @@ class _Checked:
     def start(self, session: Session) -> Stream:
         if self._checkpoint:
             session.restore(self._checkpoint)
-        if self._plan.resume:
-            plan = self._plan
+        if (plan := self.plan).resume:
             return session._resume(plan.max_tokens, self._cancel, self._steering, plan.speculation)
         # The prompt is decoded by the run itself, so that cancelling it too gives a receipt.
-        slot, trail = session._slot, self.jobs[0].trail
+        slot, trail = session._slot, self.job.trail
         slot.replace(
             self._tokens,
             slot.trail.splice(len(self._past), trail)
