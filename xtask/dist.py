@@ -48,6 +48,11 @@ def check() -> None:
         for folder in PACKAGES:
             venv.create(place := outside / folder.name, symlinks=os.name != "nt")
             _install(name := pyproject(folder)["project"]["name"], place, wheels)
+            if folder.name == "testing":  # One of its modules belongs to an extra.
+                _run(
+                    scripts(place) / "python", "-I", "-c", "import logit_loom.testing", cwd=outside
+                )
+                _install(f"{name}[image]", place, wheels)
             importing = _IMPORT_ALL, f"logit_loom.{folder.name}"
             _run(scripts(place) / "python", "-I", "-c", *importing, cwd=outside)
             say(f"{name} installs alone and imports")

@@ -310,7 +310,11 @@ def test_the_format_chooses_among_a_workers_plans():
     worker = Joiner()
     Executor.__init__(worker, Join, Tally)
     assert worker.decode(Tally(1, 2).to_json().encode()) == Tally(1, 2)
-    for text, message in (('{"format": "test/taly"}', "did you mean"), ("[]", "not a"), ("", "JSON")):
+    for text, message in (
+        ('{"format": "test/taly"}', "did you mean"),
+        ("[]", "not a"),
+        ("", "JSON"),
+    ):
         with pytest.raises(InvalidInput, match=message):
             worker.decode(text)
 

@@ -37,7 +37,11 @@ def test_a_request_runs_once_and_is_delivered_only_when_acknowledged():
     assert box.submit(request(deadline=0).to_bytes()) is response
     with pytest.raises(Incompatible, match="another request"):
         box.submit(request(inputs={"a": b"ab", "b": b"ce"}))
-    assert (box.status("one"), box.unacknowledged, box.cancel("one")) == ("kept", (response,), False)
+    assert (box.status("one"), box.unacknowledged, box.cancel("one")) == (
+        "kept",
+        (response,),
+        False,
+    )
     box.acknowledge("one")
     box.acknowledge("one")
     assert (box.status("one"), box.unacknowledged) == ("delivered", ())

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import re
 from functools import cache
 
 import msgspec
@@ -14,10 +13,9 @@ from logit_loom.llamacpp import LlamaCpp
 from logit_loom.reference import Reference
 from logit_loom.testing import KINDS, TextConformance, tiny_model
 from logit_loom.testing.examiner import Examiner
-from xtask.environment import ROOT
+from tests.testing.guide import examples
 
-GUIDE = (ROOT / "docs/write-a-backend.md").read_text()
-BACKEND, _, SUITE, SITES = re.findall(r"^```python\n(.*?)^```", GUIDE, re.MULTILINE | re.DOTALL)
+BACKEND, _, SUITE, SITES = examples("A complete one", "An image backend")
 guide = {"__name__": __name__}
 exec(BACKEND + SUITE + SITES[: SITES.index("with Loom")], guide)
 Echo, EchoContext, Bytes, TestEcho = map(

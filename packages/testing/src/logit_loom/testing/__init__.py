@@ -1,18 +1,41 @@
 """Tiny seeded models for testing on a real engine, and conformance suites for backends."""
 
+from typing import TYPE_CHECKING
+
 import pytest
 
-pytest.register_assert_rewrite(f"{__name__}.text_conformance")
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{kind}_conformance" for kind in ("text", "image", "executor"))
+)
 
 from .adapters import seeded_adapter  # noqa: E402
+from .executor_conformance import ExecutorConformance  # noqa: E402
 from .flux2 import tiny_flux2, tiny_lora  # noqa: E402
 from .pipelines import tiny_pipeline  # noqa: E402
 from .text_conformance import TextConformance  # noqa: E402
 from .tiny import FULL_KINDS, KINDS, tiny_model  # noqa: E402
 
+if TYPE_CHECKING:
+    from .image_conformance import ImageConformance
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "ImageConformance":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        try:
+            from .image_conformance import ImageConformance
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                f"ImageConformance needs the extra logit-loom-testing[image], for {error.name}"
+            ) from None
+        return ImageConformance
+
+
 __all__ = [
     "FULL_KINDS",
     "KINDS",
+    "ExecutorConformance",
+    "ImageConformance",
     "TextConformance",
     "seeded_adapter",
     "tiny_flux2",
