@@ -2,13 +2,14 @@
 
 import json
 import math
+from pathlib import Path
 
 import msgspec
 import numpy as np
 import pytest
 
 from logit_loom.core import CancellationToken, Cancelled, Incompatible, InvalidInput
-from logit_loom.lens import compare, measures
+from logit_loom.lens import Comparison, compare, measures
 from logit_loom.reference import Reference
 from logit_loom.testing import tiny_model
 from tests.support.faults import Hooked
@@ -108,6 +109,13 @@ def test_nan_is_an_infinite_error_and_still_json(bent):
     result = compare(bent(edit=lambda t: t["blk.1.attn_v.weight"].fill(np.nan)), bent(), [1, 2])
     data = json.loads(json.dumps(result.to_dict(), allow_nan=False))
     assert (data["parting"]["block"], data["parting"]["error"]) == (1, "inf")
+    assert Comparison.from_json(result.to_json()) == result
+
+
+def test_the_stored_comparison_opens():
+    stored = Comparison.load(Path(__file__).parents[1] / "data/comparison-1.json")
+    assert (list(stored.blocks), stored.batch, stored.parting.explained) == ([0, 1], 128, True)
+    assert stored.parting.near_calls[0].call.what == "expert"
 
 
 def test_batch_progress_and_cancellation(bent):

@@ -1,9 +1,13 @@
 """One text, and ways to put it through a backend."""
 
+import ctypes
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
+import gguf
+import llama_cpp
 import numpy as np
 
 from logit_loom.core import Allocation
@@ -41,3 +45,16 @@ def in_float32():
 def error(one, other):
     """The largest difference, or infinity if there is a NaN."""
     return np.nan_to_num(np.abs(one - other).max(), nan=np.inf)
+
+
+def ggml(part):
+    """One of the engine's own libraries, "base" or "cpu"."""
+    return ctypes.CDLL(str(min((Path(llama_cpp.__file__).parent / "lib").glob(f"*ggml-{part}*"))))
+
+
+def decodable(format):
+    try:
+        gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[format][1], np.uint8), format)
+    except NotImplementedError:
+        return False
+    return format != gguf.GGMLQuantizationType.F32

@@ -1,16 +1,22 @@
 """Imitating an engine's rounding, and the calls that could have gone either way."""
 
+import ctypes
+
 import gguf
+import llama_cpp
 import msgspec
 import numpy as np
 import pytest
 
-from logit_loom.core import InvalidInput
+from logit_loom.core import InvalidInput, NearCall
+from logit_loom.core.gguf import GgufTensor
 from logit_loom.reference import Reference, Rounding
-from logit_loom.reference.referee import Margins, NearCall, Place, Referee
-from logit_loom.reference.rounding import round_to
+from logit_loom.reference.referee import Margins, Place, Referee
+from logit_loom.reference.rounding import input_grid, round_to
+from logit_loom.reference.weights import Tensor
 from logit_loom.testing import tiny_model
-from tests.reference.decoding import engine, error, in_float32, logits
+from tests.reference.decoding import decodable, engine, error, ggml, in_float32, logits
+from tests.support.tiny import requantize
 
 RNG = np.random.default_rng(0)
 VALUES = (RNG.normal(size=(64, 64)) * 10 ** RNG.uniform(-9, 5, (64, 1))).astype(np.float32)
@@ -32,6 +38,54 @@ def test_rounding_is_that_of_the_format(kind, format):
     assert np.array_equal(rounded(kind, values), expected)
 
 
+def test_rounding_by_256_is_that_of_q8_k():
+    values, blocks, expected = (
+        VALUES.reshape(8, 512).copy(),
+        np.empty(16 * 292, "u1"),
+        np.empty((8, 512), "f4"),
+    )
+    values[0, :256] = 0
+    ggml("base").quantize_row_q8_K_ref(values.ctypes, blocks.ctypes, ctypes.c_int64(values.size))
+    ggml("base").dequantize_row_q8_K(blocks.ctypes, expected.ctypes, ctypes.c_int64(values.size))
+    assert np.array_equal(rounded("int8 by 256", values).astype(np.float32), expected)
+
+
+def test_each_formats_input_is_rounded_as_ggmls_own_table_says():
+    class Traits(ctypes.Structure):
+        _fields_ = (("functions", ctypes.c_void_p * 2), ("vec_dot_type", ctypes.c_int))
+
+    traits, Format = ggml("cpu").ggml_get_type_traits_cpu, gguf.GGMLQuantizationType
+    traits.restype = ctypes.POINTER(Traits)
+    grids = {
+        "Q8_0": "int8",
+        "Q8_1": "int8",
+        "Q8_K": "int8 by 256",
+        "BF16": "bfloat16",
+        "F32": "float64",
+    }
+    for format in [Format.F32, *filter(decodable, Format)]:
+        matrix = Tensor("test", 0, GgufTensor(shape=(1, 256), type=format, offset=0, size=None))
+        theirs = Format(traits(int(format)).contents.vec_dot_type).name
+        assert input_grid("ggml", matrix) == grids[theirs], format.name
+
+
+@pytest.mark.parametrize("ftype", ["Q4_K_M", "TQ2_0", "BF16"])
+def test_imitating_by_format_meets_llama_cpp_where_groups_of_32_do_not(ftype, tmp_path):
+    source = tiny_model(tmp_path / "f32.gguf", width=256)
+    path = requantize(
+        source, tmp_path / "q.gguf", getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{ftype}")
+    )
+    with engine(path) as loaded, in_float32():
+        theirs = logits(loaded)
+    near, far = (
+        np.median(
+            np.abs(logits(Reference.load(path, rounding=Rounding(kind))) - theirs).max(axis=1)
+        )
+        for kind in ("ggml", "int8")
+    )
+    assert near < far / 10
+
+
 def test_a_second_pass_takes_away_most_of_the_error():
     values = RNG.normal(size=(64, 64))
     assert (
@@ -48,6 +102,9 @@ def test_each_option_acts_and_has_an_identity_of_its_own(path_of):
     assert int8 > 30 * twice > 0
     assert 0.1 > state > kv > 0
     assert len({model.info.identity for model in models}) == 5
+    assert (
+        models[1].info.identity.engine == f"{models[0].info.identity.engine}, activations as int8"
+    )
 
 
 @pytest.mark.parametrize("weights", ["q8_0", "q4_0"])

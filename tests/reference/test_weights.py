@@ -3,29 +3,18 @@
 import ctypes
 import os
 import tracemalloc
-from pathlib import Path
 
 import gguf
-import llama_cpp
 import numpy as np
 import pytest
 
 from logit_loom.core import BackendError
 from logit_loom.reference import Reference, weights
 from logit_loom.testing import tiny_model
-from tests.reference.decoding import TOKENS, logits
+from tests.reference.decoding import TOKENS, decodable, ggml, logits
 from tests.support.tiny import finish
 
 Format = gguf.GGMLQuantizationType
-GGML = ctypes.CDLL(str(min((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base*"))))
-
-
-def decodable(format):
-    try:
-        gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[format][1], np.uint8), format)
-    except NotImplementedError:
-        return False
-    return format != Format.F32
 
 
 def random_blocks(format, count):
@@ -34,7 +23,7 @@ def random_blocks(format, count):
     data = np.random.default_rng(0).integers(256, size=(2048, size), dtype=np.uint8)
     values = np.empty((2048, block), np.float32)
     name = {"F16": "ggml_fp16_to_fp32_row", "BF16": "ggml_bf16_to_fp32_row"}.get(format.name)
-    decode = GGML[name or "dequantize_row_" + format.name.lower().replace("_k", "_K")]
+    decode = ggml("base")[name or "dequantize_row_" + format.name.lower().replace("_k", "_K")]
     decode(data.ctypes, values.ctypes, ctypes.c_int64(values.size))
     with np.errstate(invalid="ignore"):
         moderate = np.flatnonzero(np.abs(values).max(axis=1) < 100)

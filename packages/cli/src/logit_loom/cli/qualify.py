@@ -43,7 +43,7 @@ def qualify(
         int, typer.Option("--max-tokens", "-n", help="Compare at most so many of its tokens.")
     ] = 128,
     imitate: Annotated[
-        bool, typer.Option("--imitate", help="Give the reference int8 activations and float16 KV.")
+        bool, typer.Option("--imitate", help="Round in the reference as llama.cpp does on a CPU.")
     ] = False,
     batch: Annotated[int, typer.Option(help="Rows in a decode; 1 is as in generation.")] = 128,
     tolerance: Annotated[float, typer.Option(help="The relative error at which they part.")] = 0.1,
@@ -73,7 +73,7 @@ def qualify(
         if other:
             baseline = Loom.load(other, device=device, threads=threads).backend
         else:
-            rounding = Rounding(activations="int8", kv="float16") if imitate else Rounding()
+            rounding = Rounding(activations="ggml", kv="float16") if imitate else Rounding()
             baseline = Reference.load(path, rounding=rounding)
         stack.enter_context(closing(baseline))
         loom = stack.enter_context(Loom.load(path, device=device, threads=threads))

@@ -45,6 +45,7 @@ from .errors import (
 )
 from .files import file_digest
 from .gguf import GgufHeader
+from .near_calls import NearCall, Refereed
 from .prompts import Text
 from .receipts import Receipt, StageRecord
 from .sampling import Dry, Mirostat, Sampling, Xtc
@@ -90,10 +91,12 @@ __all__ = [
     "Mirostat",
     "ModelInfo",
     "NativeSampling",
+    "NearCall",
     "Placement",
     "Poisoned",
     "ProjectOut",
     "Receipt",
+    "Refereed",
     "Regex",
     "Replace",
     "Row",

@@ -1,31 +1,27 @@
 """Running two backends on the same tokens, and finding where and why they part."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import ExitStack, closing
 from itertools import islice, starmap, zip_longest
-from typing import Any, NamedTuple, Protocol, SupportsIndex, runtime_checkable
+from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 
-from logit_loom.core import CancellationToken, Incompatible, InvalidInput, TextModel, checks
+from logit_loom.core import (
+    CancellationToken,
+    Incompatible,
+    InvalidInput,
+    NearCall,
+    Refereed,
+    TextModel,
+    checks,
+)
 
 from .comparison import Comparison, Parting, Suspect
 from .measures import Floats, kl_divergence, relative_error, spread
 from .tracing import CHUNK, trace
 
 MAX_SUSPECTS = 16
-
-
-@runtime_checkable
-class Refereed(Protocol):
-    """A backend that knows which of its decisions were almost ties, as the reference does.
-
-    A call has a ``position``, a ``block``, a ``margin``, and an ``element`` if it is a rounding.
-    """
-
-    def near_calls(self) -> AbstractContextManager[list[Any]]: ...
-
-    def flipped(self, *calls: Any) -> TextModel: ...
 
 
 class _Split(NamedTuple):
@@ -100,6 +96,7 @@ def compare(
         subject=subject.info.identity,
         baseline=baseline.info.identity,
         tokens=tuple(ids),
+        batch=batch,
         tolerance=tolerance,
         blocks={block: spread(errors[:, column]) for column, block in enumerate(blocks)},
         logits=spread(errors[:, -1]),
@@ -125,7 +122,7 @@ def _common_blocks(subject: TextModel, baseline: TextModel) -> list[int]:
     return sorted(block for block, _ in shown[0] & shown[1])
 
 
-def _suspects(split: _Split, calls: Sequence[Any]) -> list[Any]:
+def _suspects(split: _Split, calls: Sequence[NearCall]) -> list[NearCall]:
     """The calls that lead to a split: choices before roundings, and then the latest and closest."""
 
     def depth(block: int | None) -> float:

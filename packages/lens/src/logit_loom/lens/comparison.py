@@ -3,10 +3,7 @@
 An error is relative: the length of the difference between two rows, over that of the baseline's.
 """
 
-from typing import Any
-
-from logit_loom.core import Identity
-from logit_loom.core.digests import to_plain
+from logit_loom.core import Document, Identity, NearCall
 from logit_loom.core.documents import Record
 
 
@@ -21,8 +18,7 @@ class Spread(Record, frozen=True):
 class Suspect(Record, frozen=True):
     """A near call of the baseline's, which may be why two backends part."""
 
-    call: Any
-    """As the baseline gave it, such as the reference's ``NearCall``."""
+    call: NearCall
     error_if_flipped: float | None
     """The error at the parting with this call made the other way, or None if it was not tried."""
 
@@ -40,12 +36,16 @@ class Parting(Record, frozen=True):
     """Whether flipping one of them brings the error within the tolerance."""
 
 
-class Comparison(Record, frozen=True):
+class Comparison(Document, frozen=True):
     """How a subject differs from a baseline, on the same tokens."""
+
+    FORMAT = "logit-loom/comparison"
 
     subject: Identity
     baseline: Identity
     tokens: tuple[int, ...]
+    batch: int
+    """How many rows the subject decoded at a time."""
     tolerance: float
     blocks: dict[int, Spread]
     """The error in the residual after each block, where both backends show it."""
@@ -56,7 +56,3 @@ class Comparison(Record, frozen=True):
     top1: float
     """The share of positions at which both put the same token first."""
     parting: Parting | None
-
-    def to_dict(self) -> dict[str, Any]:
-        """As JSON data. An error that is not finite is the string "inf"."""
-        return dict(to_plain(self))

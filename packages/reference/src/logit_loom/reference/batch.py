@@ -15,7 +15,7 @@ from logit_loom.core.sites import SiteKind
 from .memory import Memory
 from .ops import Array, Ints, Mask, rms_norm
 from .referee import Place, Referee
-from .rounding import Rounding, rms_norm_in_float32, round_to
+from .rounding import Rounding, input_grid, rms_norm_in_float32, round_to
 from .spec import Spec
 from .weights import Tensor, Weights
 
@@ -103,10 +103,8 @@ class Batch:
 
     def linear(self, name: str, x: Array, outputs: int) -> Array:
         """``x`` times a matrix, then its scale and its bias if the file has them."""
-        matrix, (which, count) = self._find(f"{name}.weight", outputs, x.shape[1]), self.stack
-        if matrix.quantised:
-            own = f"{name} input" if count == 1 else f"{name}[{which}] input"
-            x = self._round(self.rounding.activations, _INPUT_OF.get(name, own), x, self.positions)
+        matrix, which = self._find(f"{name}.weight", outputs, x.shape[1]), self.stack[0]
+        x = self._rounded_input(name, matrix, x)
         # BLAS orders a sum by the shape of the product. So to be exact, give it one row at a time.
         operand = x[:, None] if self.allocation.exact else x
         y = self.weights.multiply(operand, matrix, which * outputs, outputs)
@@ -119,6 +117,13 @@ class Batch:
         *cuts, total = np.cumsum(list(outputs.values())).tolist()
         parts = np.split(self.linear(merged, x, total), cuts, axis=1)
         return [self._biased(name, y) for name, y in zip(outputs, parts, strict=True)]
+
+    def _rounded_input(self, name: str, matrix: Tensor, x: Array) -> Array:
+        grid, (which, count) = input_grid(self.rounding.activations, matrix), self.stack
+        what = _INPUT_OF.get(name, f"{name} input" if count == 1 else f"{name}[{which}] input")
+        # Matrices of different formats round one input differently, and those are different calls.
+        what = what if grid in ("int8", "int8x2") else f"{what} as {grid}"
+        return self._round(grid, what, x, self.positions)
 
     def _scaled(self, name: str, y: Array) -> Array:
         return y * self.tensor(f"{name}.scale", 1) if self.has(f"{name}.scale") else y

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from logit_loom.core import Allocation, Row, Site
+from logit_loom.core import Allocation, NearCall, Row, Site
 
 from .batch import Batch, Hook, Span
 from .forward import forward
 from .memory import Memory
 from .ops import Array, Ints
-from .referee import Margins, NearCall, Referee
+from .referee import Margins, Referee
 from .rounding import Rounding
 from .spec import Spec
 from .weights import Weights

@@ -20,6 +20,7 @@ from logit_loom.core import (
     Incompatible,
     InvalidInput,
     ModelInfo,
+    NearCall,
     Placement,
     Site,
     Topology,
@@ -28,6 +29,7 @@ from logit_loom.core import (
     checks,
     digest,
 )
+from logit_loom.core.digests import to_plain
 from logit_loom.core.files import StrPath
 from logit_loom.core.gguf import model_digest, model_parts
 from logit_loom.core.sites import group_sites
@@ -36,7 +38,7 @@ from .architectures import read_spec
 from .context import ReferenceContext
 from .evaluator import Evaluator, Recording
 from .metadata import MAX_SIZE, Metadata
-from .referee import Margins, NearCall
+from .referee import Margins
 from .rehearsal import rehearse
 from .rounding import Rounding
 from .spec import Attention, Spec
@@ -63,7 +65,9 @@ class Reference:
         It takes text only if it is given another backend's ``vocabulary``. ``cache`` is how many
         bytes of dequantised weights it may keep, at 8 for each weight.
         """
-        rounding = checks.instance("rounding", rounding or Rounding(), Rounding)
+        rounding = (
+            Rounding() if rounding is None else checks.instance("rounding", rounding, Rounding)
+        )
         cache = checks.integer("cache", cache, 0, 2**60)
         parts = model_parts(path)
         try:
@@ -148,7 +152,8 @@ class Reference:
 def _identity(weights: str, evaluator: Evaluator) -> Identity:
     arithmetic = _REVISION, platform.machine(), evaluator.rounding, evaluator.flips
     build = digest("logit-loom/reference-build/1", arithmetic)
-    return Identity(weights, "reference", f"numpy {np.__version__}", build)
+    imitated = (f"{name} as {kind}" for name, kind in to_plain(evaluator.rounding).items())
+    return Identity(weights, "reference", ", ".join([f"numpy {np.__version__}", *imitated]), build)
 
 
 def _topology(m: Metadata, spec: Spec, sites: dict[Site, tuple[int, ...]]) -> Topology:

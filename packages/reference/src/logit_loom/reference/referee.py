@@ -5,27 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logit_loom.core import InvalidInput
-from logit_loom.core.documents import Record
+from logit_loom.core import InvalidInput, NearCall
 
 from .ops import Array, Ints, Mask
-
-
-class NearCall(Record, frozen=True):
-    """A decision that was almost a tie, and that an engine may fairly have made the other way."""
-
-    position: int
-    block: int | None
-    """None after the last block."""
-    what: str
-    """Such as "expert", "pool", "keys" or "FFN input"."""
-    taken: int
-    """The last candidate to be chosen; for a rounding, the multiple of the step."""
-    other: int
-    margin: float
-    """The gap between two scores as a share of the larger; for a rounding, in steps to the tie."""
-    element: int | None = None
-    """Which value of the row was rounded. None for a choice."""
 
 
 class Margins(NamedTuple):

@@ -3,14 +3,16 @@
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from logit_loom.core import checks
 from logit_loom.core.documents import Record
 
 from .ops import Array
 from .referee import Place, Referee
+from .weights import Tensor
 
-GROUP = 32
+ACTIVATIONS = "float64", "int8", "int8x2", "ggml"
 
 # Bits after the leading one, the lowest normal exponent, and the highest.
 _FLOATS = {"float16": (10, -14, 15), "bfloat16": (7, -126, 127)}
@@ -19,16 +21,26 @@ _FLOATS = {"float16": (10, -14, 15), "bfloat16": (7, -126, 127)}
 class Rounding(Record, frozen=True):
     """Which of an engine's roundings to imitate. By default, none."""
 
-    activations: Literal["float64", "int8", "int8x2"] = "float64"
-    """The inputs of quantised matrices. ``int8x2`` also rounds what a first pass left over."""
+    activations: Literal["float64", "int8", "int8x2", "ggml"] = "float64"
+    """The inputs of quantised matrices, in groups of 32. ``int8x2`` also rounds what a first pass
+    left over. ``ggml`` goes by each matrix's format, as ggml does on a CPU."""
     kv: Literal["float64", "float16"] = "float64"
     state: Literal["float64", "bfloat16"] = "float64"
     """A delta net's state, after each token."""
 
     def __post_init__(self) -> None:
-        checks.one_of("activations", self.activations, ("float64", "int8", "int8x2"))
+        checks.one_of("activations", self.activations, ACTIVATIONS)
         checks.one_of("kv", self.kv, ("float64", "float16"))
         checks.one_of("state", self.state, ("float64", "bfloat16"))
+
+
+def input_grid(activations: str, matrix: Tensor) -> str:
+    """What the input of a matrix is rounded to."""
+    if activations != "ggml":
+        return activations if matrix.block > 1 else "float64"
+    if matrix.block > 1:
+        return "int8 by 256" if matrix.block == 256 else "int8"
+    return "bfloat16" if matrix.format.name == "BF16" else "float64"
 
 
 def round_to(kind: str, referee: Referee, place: Place, x: Array) -> Array:
@@ -36,6 +48,8 @@ def round_to(kind: str, referee: Referee, place: Place, x: Array) -> Array:
         return x
     if kind in _FLOATS:
         return _to_float(referee, place, x, *_FLOATS[kind])
+    if kind == "int8 by 256":
+        return _to_int8_by_256(referee, place, x)
     rounded = _to_int8(referee, place, x)
     if kind == "int8x2":
         rounded += _to_int8(referee, place._replace(what=f"{place.what}, second pass"), x - rounded)
@@ -50,12 +64,26 @@ def _to_float(referee: Referee, place: Place, x: Array, bits: int, low: int, hig
 
 def _to_int8(referee: Referee, place: Place, x: Array) -> Array:
     """As Q8_0: each group of 32 has a float16 scale that puts its largest value at 127."""
-    groups = x.astype(np.float32).reshape(len(x), x.shape[1] // GROUP, GROUP)
-    peak = np.abs(groups).max(axis=-1, keepdims=True)
-    steps = referee.nearest(place, (groups * (127 / np.where(peak, peak, 1))).astype(np.float64))
+    steps, peak = _in_steps(referee, place, x, 32)
     of_scale = place._replace(what=f"{place.what}, scale")
     scale = round_to("float16", referee, of_scale, (peak / 127).astype(np.float64))
     return (steps * scale).reshape(x.shape)
+
+
+def _to_int8_by_256(referee: Referee, place: Place, x: Array) -> Array:
+    """As Q8_K: groups of 256, whose scale stays float32."""
+    steps, peak = _in_steps(referee, place, x, 256)
+    return (steps * (1 / (127 / np.where(peak, peak, 1)))).reshape(x.shape)
+
+
+def _in_steps(
+    referee: Referee, place: Place, x: Array, group: int
+) -> tuple[Array, NDArray[np.float32]]:
+    """Each group as integers up to 127, and its largest size."""
+    groups = x.astype(np.float32).reshape(len(x), x.shape[1] // group, group)
+    peak = np.abs(groups).max(axis=-1, keepdims=True)
+    scaled = groups * (127 / np.where(peak, peak, 1))
+    return referee.nearest(place, scaled.astype(np.float64)), peak
 
 
 def rms_norm_in_float32(x: Array, epsilon: float) -> Array:

@@ -31,8 +31,9 @@ class Tensor(NamedTuple):
         return gguf.GGMLQuantizationType(self.stored.type)
 
     @property
-    def quantised(self) -> bool:
-        return gguf.GGML_QUANT_SIZES[self.format][0] > 1
+    def block(self) -> int:
+        """How many values are encoded together: 1 unless it is quantised."""
+        return gguf.GGML_QUANT_SIZES[self.format][0]
 
     def bytes_of(self, values: int) -> int:
         block, size = gguf.GGML_QUANT_SIZES[self.format]

@@ -1,0 +1,35 @@
+"""Decisions that were almost ties, as a backend reports them to whoever compares it."""
+
+from contextlib import AbstractContextManager
+from typing import Protocol, runtime_checkable
+
+from .backend import TextModel
+from .documents import Record
+
+
+class NearCall(Record, frozen=True):
+    """A decision that was almost a tie, and that an engine may fairly have made the other way."""
+
+    position: int
+    block: int | None
+    """None after the last block."""
+    what: str
+    """Such as "expert", "pool", "keys" or "FFN input"."""
+    taken: int
+    """The last candidate to be chosen; for a rounding, the multiple of the step."""
+    other: int
+    margin: float
+    """The gap between two scores as a share of the larger; for a rounding, in steps to the tie."""
+    element: int | None = None
+    """Which value of the row was rounded. None for a choice."""
+
+
+@runtime_checkable
+class Refereed(Protocol):
+    """Optional: a model that knows its near calls, and can make them the other way."""
+
+    def near_calls(self) -> AbstractContextManager[list[NearCall]]:
+        """Give a list that collects the near calls of every decode made within the block."""
+
+    def flipped(self, *calls: NearCall) -> TextModel:
+        """Another model, for the caller to close, that makes these calls the other way."""
