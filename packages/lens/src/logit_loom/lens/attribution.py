@@ -13,6 +13,7 @@ import numpy as np
 from logit_loom.core import InvalidInput, ProjectOut, Scale, Site
 from logit_loom.core.documents import Record
 from logit_loom.core.edits import Edit
+from logit_loom.core.positions import anchored
 
 from .anatomy import sublayer
 from .changes import Lowered
@@ -125,10 +126,10 @@ def explain_choice(
     topology, readout = subject.topology, subject.readout
     residuals = subject.require_sites("residual", "an explanation")
     subject.require_sites("attention_output", "an explanation")
-    with closing(Reader(subject.loom.backend, len(tokens), attention=True)) as reader:
-        capture = reader.capture(topology.sites, -1)
-        logits = reader.last(tokens, lowered.edits, work, capture)
-        edits = reader.trail(lowered.edits, len(tokens)).at(len(tokens) - 1).program.edits
+    reader = Reader(subject.loom, len(tokens), attention=True)
+    with closing(reader), reader.capture(topology.sites, -1) as capture:
+        logits = reader.last(tokens, lowered.edits, work)
+    edits = _at_the_end(lowered.edits, len(tokens))
     seen = {site: rows[0] for site, rows in capture.items()}
     last, final = seen[residuals[-1]], Site("final_norm")
     readout.drift(last, seen[final], logits, final in edits)
@@ -169,6 +170,19 @@ def explain_choice(
         stages=tuple(stages),
         neurons=_largest(shares, seen, neurons),
     )
+
+
+def _at_the_end(edits: Iterable[Edit], length: int) -> dict[Site, list[Edit]]:
+    """The edits that apply to a prompt's last position, by site."""
+    found: dict[Site, list[Edit]] = {}
+    for edit in edits:
+        if isinstance(scope := edit.scope, str):
+            applies = scope != "generated"
+        else:
+            applies = length - 1 in anchored(scope, length)
+        for site in edit.sites if applies and not edit.is_null else ():
+            found.setdefault(site, []).append(edit)
+    return found
 
 
 def _contenders(

@@ -74,7 +74,7 @@ def continue_prompt(
     work: Work,
 ) -> Continuation:
     rated: list[tuple[float | None, list[tuple[int, float]]]] = [(None, [])]
-    with closing(Reader(subject.loom.backend, len(tokens))) as reader:
+    with closing(Reader(subject.loom, len(tokens))) as reader:
         for token, logits in zip(
             tokens[1:], reader.read(tokens, lowered.edits, work), strict=False
         ):

@@ -81,10 +81,9 @@ def trace_prompt(
     readout, residuals = subject.readout, subject.require_sites("residual", "a trace")
     active = subject.sites("ffn_activations") if neurons else []
     final, top = Site("final_norm"), min(top, subject.loom.info.vocabulary_size)
-    with closing(Reader(subject.loom.backend, len(tokens))) as reader:
-        seen = reader.capture([*residuals, *active, final])
-        real = []
-        for done, logits in enumerate(reader.read(tokens, edits, work, capture=seen), 1):
+    reader, real = Reader(subject.loom, len(tokens)), []
+    with closing(reader), reader.capture([*residuals, *active, final]) as seen:
+        for done, logits in enumerate(reader.read(tokens, edits, work), 1):
             real.append(tally := Tally(1, top))
             tally.add(0, logits[None].copy())
             work.at("Reading the prompt", done, len(tokens))

@@ -1,19 +1,15 @@
-"""Passes over given tokens on the runtime's decoder, for their logits and hidden states."""
+"""Passes over given tokens, for their logits and hidden states."""
 
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from logit_loom.core import Allocation, Site, TextModel
+from logit_loom.core import Site
 from logit_loom.core.backend import Logits
 from logit_loom.core.edits import Steering
 from logit_loom.core.positions import Positions
-from logit_loom.runtime import Capture
-from logit_loom.runtime.decoder import Decoder
-from logit_loom.runtime.slot import Slot
-from logit_loom.runtime.steering import read_steering
-from logit_loom.runtime.trail import Trail
+from logit_loom.runtime import Capture, Loom
 
 from .jobs import Work
 
@@ -22,53 +18,28 @@ CAPTURE_BUDGET = 2**32
 
 
 class Reader:
-    """A context for passes of up to ``length`` tokens. Each starts afresh."""
+    """A session for passes of up to ``length`` tokens. Each starts afresh."""
 
-    def __init__(self, model: TextModel, length: int, *, attention: bool = False) -> None:
-        self._model = model
-        allocation = Allocation(length, batch=min(length, BATCH), attention=attention)
-        self._decoder = Decoder(model, allocation)
+    def __init__(self, loom: Loom, length: int, *, attention: bool = False) -> None:
+        self._session = loom.session(context=length, batch=min(length, BATCH), attention=attention)
 
     def capture(self, sites: Sequence[Site], positions: Positions = "all") -> Capture:
-        return Capture(self._model.info.topology, sites, positions, "rows", CAPTURE_BUDGET)
-
-    def trail(self, edits: Sequence[Steering], length: int) -> Trail:
-        return read_steering(self._model, edits).trail(length)
+        """For a ``with`` block. It holds the states of the last pass inside it."""
+        return self._session.capture(sites, positions=positions, budget=CAPTURE_BUDGET)
 
     def read(
-        self,
-        tokens: Sequence[int],
-        edits: Sequence[Steering],
-        work: Work,
-        *,
-        first: int = 0,
-        capture: Capture | None = None,
+        self, tokens: Sequence[int], edits: Sequence[Steering], work: Work, first: int = 0
     ) -> Iterator[Logits]:
-        """The logits after each position from ``first`` on. ``capture`` fills as they come."""
-        slot, trail = Slot(0), self.trail(edits, len(tokens))
-        self._decoder.admit(edits)
-        slot.assume(np.array(tokens, np.int32), None, trail)
-        if capture is not None:
-            capture._check(trail, len(tokens), len(tokens))
-            slot.captures = [capture]
-            self._decoder.review(slot, None)
-        while slot.cached < len(slot):
-            work.poll()
-            for _, _, logits in self._decoder.fill({slot: first}).checked():
-                yield logits
+        """The logits after each position from ``first`` on."""
+        with self._session.steer(*edits):
+            yield from self._session.scan(tokens, start=first, cancel=work.cancel)
 
-    def last(
-        self,
-        tokens: Sequence[int],
-        edits: Sequence[Steering],
-        work: Work,
-        capture: Capture | None = None,
-    ) -> Logits:
-        (logits,) = self.read(tokens, edits, work, first=len(tokens) - 1, capture=capture)
+    def last(self, tokens: Sequence[int], edits: Sequence[Steering], work: Work) -> Logits:
+        (logits,) = self.read(tokens, edits, work, -1)
         return logits
 
     def close(self) -> None:
-        self._decoder.close()
+        self._session.close()
 
 
 def log_softmax(logits: Logits) -> Logits:

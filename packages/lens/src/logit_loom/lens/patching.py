@@ -83,9 +83,10 @@ def patch_prompts(
         at for at, pair in enumerate(zip(clean, corrupted, strict=True)) if len({*pair}) > 1
     )
     positions = range(start, len(clean))
-    with closing(Reader(subject.loom.backend, len(clean))) as reader:
-        seen = reader.capture(sites, positions)
-        good, bad = reader.last(clean, edits, work, seen), reader.last(corrupted, edits, work)
+    with closing(Reader(subject.loom, len(clean))) as reader:
+        with reader.capture(sites, positions) as seen:
+            good = reader.last(clean, edits, work)
+        bad = reader.last(corrupted, edits, work)
     if token is None:
         token = next(it for it in highest(good, 2).tolist() if it != rival)
     if rival is None:

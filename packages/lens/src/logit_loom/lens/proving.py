@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from logit_loom.core import InvalidInput, Text, TextModel, Unsupported
+from logit_loom.core import InvalidInput, Text, Unsupported
 from logit_loom.core.documents import Record
 from logit_loom.core.edits import Steering
 from logit_loom.runtime import Loom
@@ -42,18 +42,18 @@ def prove(
     swapped = [change.token for change in changes if isinstance(change, Embed)]
     tokens = (subject.encode(Text(PROBE)) + swapped[:32])[-subject.loom.info.trained_context :]
 
-    def logits(model: TextModel, steering: Sequence[Steering]) -> np.ndarray:
-        with closing(Reader(model, len(tokens))) as reader:
+    def logits(loom: Loom, steering: Sequence[Steering]) -> np.ndarray:
+        with closing(Reader(loom, len(tokens))) as reader:
             return np.array(list(reader.read(tokens, steering, work)))
 
     edits, biases = lower(subject, changes)
-    live, plain = logits(subject.loom.backend, edits), logits(subject.loom.backend, ())
+    live, plain = logits(subject.loom, edits), logits(subject.loom, ())
     live[:, list(biases)] += np.array(list(biases.values()), np.float32)
     if isinstance(written, Path):
         with load_written(subject, written) as loom:
-            found = logits(loom.backend, ())
+            found = logits(loom, ())
     else:
-        found = logits(subject.loom.backend, written)
+        found = logits(subject.loom, written)
     proof = Proof(
         float(np.abs(found - live)[np.isfinite(live)].max()),
         *(float(kl_divergence(other, live).mean()) for other in (found, plain)),

@@ -15,8 +15,6 @@ from logit_loom.core.files import StrPath, as_path, require_writable
 from logit_loom.core.prompts import Prompt
 from logit_loom.models import LocalModel
 from logit_loom.runtime import Loom
-from logit_loom.runtime.request import require_prompt
-from logit_loom.runtime.tokenizing import Tokenizer
 
 from .readout import Readout
 from .weights import EMBEDDING, Weights
@@ -66,10 +64,6 @@ class Subject:
             )
         return gain
 
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.loom.backend)
-
     def sites(self, *kinds: str) -> list[Site]:
         """Those of these kinds that the model has."""
         return [site for site in self.topology.sites if site.kind in kinds]
@@ -83,7 +77,8 @@ class Subject:
 
     def encode(self, prompt: Prompt) -> list[int]:
         limit = min(MAX_PROMPT, self.loom.info.trained_context)
-        require_prompt(len(tokens := self._tokenizer.prompt(prompt)))
+        if not (tokens := self.loom.prompt_tokens(prompt)):
+            raise InvalidInput("the prompt is empty; the model needs at least one token to read")
         if len(tokens) > limit:
             raise InvalidInput(
                 f"the prompt has {len(tokens)} tokens, and the lens takes {limit}; shorten it"
@@ -95,8 +90,9 @@ class Subject:
             token = int(token[1:])
         if not isinstance(token, str):
             return checks.integer("a token id", token, 0, self.loom.info.vocabulary_size - 1)
-        data = checks.utf8("a token", token)
-        found = self._tokenizer.encode(data, special=True, bos=False, continues=True)
+        data, vocabulary = checks.utf8("a token", token), self.loom.backend.vocabulary
+        marked = [marker.token for marker in vocabulary.markers if marker.spelling == data]
+        found = marked[:1] or vocabulary.tokenize(data, continues=True)
         if len(found) != 1:
             parts = ", ".join(f"#{it} {self.piece(it)!r}" for it in found[:8])
             raise InvalidInput(

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from logit_loom.core import CancellationToken, TextModel
+from logit_loom.core import CancellationToken
 from logit_loom.core.edits import Edit
 from logit_loom.executor import LocalPool, Pool, ProcessPool
 from logit_loom.runtime import Loom
@@ -38,7 +38,7 @@ def run_trials(
 ) -> Sequence[T]:
     pool: Pool[Sequence[Edit], T]
     if workers == 1:
-        pool = LocalPool(partial(_worker, subject.loom.backend, experiment))
+        pool = LocalPool(partial(_worker, subject.loom, experiment))
     else:  # The workers share the threads out. They share the weights too, through the mapping.
         threads = max(subject.loom.info.placement.threads // workers, 1)
         options = {**subject.options, "threads": threads}
@@ -56,9 +56,9 @@ def run_trials(
 
 @contextmanager
 def _worker(
-    model: TextModel, experiment: Experiment[T]
+    loom: Loom, experiment: Experiment[T]
 ) -> Iterator[Callable[[Sequence[Edit], CancellationToken], T]]:
-    with closing(Reader(model, len(experiment.tokens))) as reader:
+    with closing(Reader(loom, len(experiment.tokens))) as reader:
         trial = experiment.prepare(reader)
         yield lambda edits, cancel: trial(edits, Work(cancel=cancel))
 
@@ -67,5 +67,5 @@ def _worker(
 def _loaded_worker(
     path: str, options: Mapping[str, Any], experiment: Experiment[T]
 ) -> Iterator[Callable[[Sequence[Edit], CancellationToken], T]]:
-    with Loom.load(path, **options) as loom, _worker(loom.backend, experiment) as run:
+    with Loom.load(path, **options) as loom, _worker(loom, experiment) as run:
         yield run

@@ -1,7 +1,7 @@
 """One history in a session."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any, Self, Unpack
@@ -119,6 +119,35 @@ class Branch:
                 self._set_history(
                     before + added, self._slot.trail.splice(len(before), trail), cancel
                 )
+
+    def scan(
+        self, prompt: Prompt, *, start: int = 0, cancel: CancellationToken | None = None
+    ) -> Iterator[Logits]:
+        """Make ``prompt`` the history, and yield the logits after each position from ``start`` on.
+
+        All of it is decoded, whatever was cached. The session is busy until the iterator ends or
+        is closed. If that is early, the history is the part that was decoded.
+        """
+        with self._claim():
+            slot, decoder, cancel = self._slot, self._pool.decoder, read_cancel(cancel)
+            require_prompt(length := len(tokens := self._pool.tokenizer.prompt(prompt)))
+            require_room(length, self.context)
+            first = checks.integer("start", start, -length, length - 1) % length
+            trail = self._steering.trail(length)
+            for capture in slot.captures:
+                capture._check(trail, length, length)
+            self._last = None
+            slot.truncate(0)
+            try:
+                slot.replace(tokens, trail)
+                decoder.review(slot, None)
+                while slot.cached < length:
+                    if cancel and cancel.cancelled:
+                        raise Cancelled(f"cancelled after {slot.cached} of {length} tokens")
+                    for _, _, logits in decoder.fill({slot: first}).checked():
+                        yield logits
+            finally:
+                slot.truncate(slot.cached)
 
     def rewind(self, count: int) -> None:
         """Take back the last ``count`` tokens, and the last request's state with them."""

@@ -115,6 +115,10 @@ class Loom:
         """With ``special``, the spelling of a control token becomes that token."""
         return self._text.encode(checks.utf8("the text", text), special=special, bos=add_bos)
 
+    def prompt_tokens(self, prompt: Prompt) -> list[int]:
+        """The tokens that any call would make of this prompt, with BOS if it gets one."""
+        return self._text.prompt(prompt)
+
     def detokenize(self, tokens: Iterable[SupportsIndex]) -> bytes:
         """The tokens' exact bytes. A control token gives its spelling."""
         checked = checks.token_ids("tokens", tokens, self.info.vocabulary_size)
