@@ -67,8 +67,12 @@ STACKS = {
     "full-qwen3": ["embed t x", "project v", "skip 1"],
     "full-qwen2": ["bias a 3", "head 1.0"],
     "full-gemma2": ["skip 0", "head 1.2 2", "neuron 1.0-63"],
-    "full-gpt-oss": ["expert 0.1", "expert 1.2-4 9", "project v", Scale("router_logits:0", 2)],
-    "full-deepseek2": ["project v", "head 1.3"],
+    "full-gpt-oss": [
+        *("route 0.1", "route 1.2-4 9", "project v", "expert 1.3-6 -2"),
+        Scale("router_logits:0", 2),
+    ],
+    "full-deepseek2": ["project v", "head 1.3", "expert 1.0-3"],
+    "mixture-of-experts": ["expert 0.1", "expert 1.0,2 3"],
     "qwen35": ["head 0.0", "project v"],
 }
 

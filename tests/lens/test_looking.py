@@ -166,7 +166,7 @@ def test_an_unknown_readout_is_refused(tmp_path):
         ("dense", "heads", 4, "head 1.0", Scale("head_output:1", 0, [0])),
         ("qwen35", "blocks", 2, "skip 0", Scale(["attention_output:0", "ffn_output:0"], 0)),
         ("dense", "neurons", 6, "neuron 0.100-127", Scale("ffn_activations:0", 0, range(100, 128))),
-        ("full-gpt-oss", "experts", 16, "expert 0.2", Add("router_logits:0", -99 * np.eye(8)[2])),
+        ("full-gpt-oss", "experts", 16, "expert 0.2", Scale("expert_weights:0", 0, [2])),
     ],
 )
 def test_a_sweeps_entry_is_the_ablation_made_by_hand(lens_on, kind, unit, count, edit, by_hand):
@@ -235,7 +235,7 @@ def test_generation_with_surprisal(lens):
         (lambda lens: lens.explain("xy", position=2), "from -2 to 1"),
         (lambda lens: lens.sweep("x"), "two tokens"),
         (lambda lens: lens.sweep("xy", "head"), "did you mean 'heads'"),
-        (lambda lens: lens.sweep("xy", "experts"), "router_logits sites"),
+        (lambda lens: lens.sweep("xy", "experts"), "expert_weights sites"),
         (lambda lens: lens.sweep("xy", blocks="1-2"), "no site head_output:2"),
         (lambda lens: lens.sweep("xy", blocks=[]), "blocks is empty"),
         (lambda lens: lens.patch("xy", "xyz"), "have 2 and 3"),

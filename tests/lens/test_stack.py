@@ -64,7 +64,9 @@ def test_undo_redo_and_switching(lens):
     [
         ("head 0.2", "has 2 heads"),
         ("skip 1-2", "no site"),
-        ("expert 0.0", "no site router_logits:0"),
+        ("expert 0.0", "no site expert_weights:0"),
+        ("route 0.0", "no site router_logits:0"),
+        ("neuron 0.128", "has 128 neurons"),
         ("neuron 0", "like 11.3"),
         ("skip 3-1", "not like 3"),
         ("haed 0.0", "did you mean 'head'"),
@@ -94,7 +96,7 @@ def test_a_misfit_leaves_the_stack_unchanged(lens, edit, message):
     assert (labels(lens), lens.edits.can_redo) == (["skip 0"], True)
 
 
-WORDS = "skip head neuron expert embed bias ban add project 0 1.1 0.0-1 -inf 1e99 # a ² ' @1 v"
+WORDS = "skip head neuron expert route embed bias ban add project 0 1.1 0.0-1 -inf 1e99 # a ² ' @1 v"
 
 
 @given(st.lists(st.sampled_from(WORDS.split()) | st.text(max_size=3), max_size=4))

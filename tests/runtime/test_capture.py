@@ -116,6 +116,9 @@ def test_sites_are_what_the_weights_say(plain):
             normed *= weights[f"blk.{block}.ffn_norm.weight"]
             expected = normed @ weights[f"blk.{block}.ffn_gate_inp.weight"].T
             np.testing.assert_allclose(seen[router], expected, atol=1e-4)
+            odds = np.exp(expected) * (expected >= np.sort(expected)[:, [-2]])
+            shares = odds / odds.sum(1, keepdims=True)
+            np.testing.assert_allclose(seen[Site("expert_weights", block)], shares, atol=1e-4)
         if scale == 1:  # Gemma norms what it adds.
             matrix = weights.get(
                 f"blk.{block}.attn_output.weight", weights.get("blk.0.ssm_out.weight")

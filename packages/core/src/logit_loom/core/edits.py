@@ -23,6 +23,8 @@ Hidden: TypeAlias = NDArray[np.floating]
 
 MAX_SCALE = 1e30
 
+_UNITS = {"ffn_activations": "neurons", "router_logits": "experts", "expert_weights": "experts"}
+
 if TYPE_CHECKING:  # What a caller may give, as opposed to what is kept and decoded.
     SitesField: TypeAlias = Sites
     PositionsField: TypeAlias = Positions
@@ -119,7 +121,7 @@ def _indices(name: str, value: Any) -> tuple[int, ...] | None:
 
 def _require_indices(indices: Any, site: Site, shape: tuple[int, ...]) -> None:
     if indices and indices[-1] >= shape[0]:
-        what = "heads" if len(shape) > 1 else "values"
+        what = "heads" if len(shape) > 1 else _UNITS.get(site.kind, "values")
         raise Incompatible(f"{site} has {shape[0]} {what}, so there is no index {indices[-1]}")
 
 
@@ -182,7 +184,7 @@ class ProjectOut(Edit, frozen=True, tag="project-out"):
 
 
 class Scale(Edit, frozen=True, tag="scale"):
-    """Multiply by ``factor``: everything, or the heads or neurons at ``indices``."""
+    """Multiply by ``factor``: everything, or the heads, neurons or experts at ``indices``."""
 
     factor: float
     indices: Any = None

@@ -15,6 +15,7 @@ SiteKind: TypeAlias = Literal[
     "head_output",
     "attention_output",
     "router_logits",
+    "expert_weights",
     "ffn_activations",
     "ffn_output",
     "residual",
@@ -30,6 +31,7 @@ attention_weights  heads, positions    What each head gives to each position so 
 head_output        heads, head width   The input of the attention's output projection
 attention_output   width               What attention adds to the residual, after any norm
 router_logits      experts             The experts' scores, before the softmax or sigmoid
+expert_weights     experts             What each chosen expert's output is multiplied by
 ffn_activations    neurons             The input of a dense FFN's down projection
 ffn_output         width               What the FFN adds to the residual, after any norm
 residual           width               The output of a block

@@ -25,7 +25,7 @@ _SITES = {
     "blocks": "attention_output",
     "heads": "head_output",
     "neurons": "ffn_activations",
-    "experts": "router_logits",
+    "experts": "expert_weights",
 }
 _LISTED = 15
 _WIDEST_MAP = 32

@@ -56,8 +56,8 @@ class Stage(Record, frozen=True):
     """They add up to ``attention``, but for a bias or an added vector."""
     neurons: float
     """The sum over all its neurons, which is ``ffn`` but for the same, or 0 with experts."""
-    experts: tuple[int, ...]
-    """Those with the highest router logits, as many as the model uses."""
+    experts: dict[int, float]
+    """Those that ran and their weights, the heaviest first."""
 
 
 class Explanation(Result, frozen=True):
@@ -83,6 +83,7 @@ class Explanation(Result, frozen=True):
         rows: list[list[Cell | str]] = [[name, f"{value:+.4f}"] for name, value in totals.items()]
         yield Table(f"Why {token} and not {rival}", [], rows)
         most = max(abs(share) for it in self.stages for share in (it.attention, it.ffn))
+        routed = any(it.experts for it in self.stages)
         rows = [
             [
                 str(it.block),
@@ -92,10 +93,12 @@ class Explanation(Result, frozen=True):
                 Cell(f"{it.rival_probability:.1%}", -it.rival_probability),
                 signed(it.attention, most),
                 signed(it.ffn, most),
+                *["  ".join(f"{n} ({weight:.2f})" for n, weight in it.experts.items())] * routed,
             ]
             for it in self.stages
         ]
-        yield Table("By block", ["block", "best", "rank", token, rival, "attention", "FFN"], rows)
+        columns = ["block", "best", "rank", token, rival, "attention", "FFN", *["experts"] * routed]
+        yield Table("By block", columns, rows)
         heads = [(f"{it.block}.{n}", head) for it in self.stages for n, head in enumerate(it.heads)]
         heads.sort(key=lambda pair: -abs(pair[1].share))
         rows = [[name, signed(it.share, most), self._gaze(it)] for name, it in heads[:_LISTED]]
@@ -241,7 +244,8 @@ class _Splitter:
             steering = self.share(output) - self.share(before) - attention - ffn
         shares = self.units(Site("head_output", block)).tolist()
         gaze = self._seen.get(Site("attention_weights", block), np.empty((len(shares), 0)))
-        router = self._seen.get(Site("router_logits", block), np.empty(0))
+        weights = self._seen.get(Site("expert_weights", block), np.empty(0))
+        chosen = highest(np.abs(weights), int(np.count_nonzero(weights))).tolist()
         return Stage(
             block=block,
             best=int(logprobs.argmax()),
@@ -253,7 +257,7 @@ class _Splitter:
             steering=steering,
             heads=tuple(map(Head, shares, gaze.astype(float).round(5).tolist())),
             neurons=float(neurons.sum()),
-            experts=tuple(highest(router, self._subject.topology.active_experts).tolist()),
+            experts={expert: weights.item(expert) for expert in chosen},
         )
 
     def units(self, site: Site) -> Floats:

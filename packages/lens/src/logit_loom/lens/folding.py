@@ -151,6 +151,8 @@ def fold(subject: Subject, change: Change, site: Site | None) -> list[Step]:
             ]
         case "router_logits":
             return _written(weights, [f"blk.{site.block}.ffn_gate_inp"], apply)
+        case "expert_weights":
+            return _fold_experts(subject, change, site)
         case "attention_output" | "ffn_output":
             if not (norm := sublayer(weights, site).norm):
                 return _written(weights, _matrices(weights, site), apply)
@@ -181,6 +183,23 @@ def _fold_constant(weights: Weights, change: Add, site: Site) -> list[Step]:
     return [Step(name, apply, phase=_RESIDUAL if site.kind == "residual" else _WRITES)]
 
 
+def _fold_experts(subject: Subject, change: Scale | ProjectOut, site: Site) -> list[Step]:
+    """An expert's weight multiplies its down projection, and that one's bias."""
+    if isinstance(change, ProjectOut):
+        raise Misfit("it mixes the weights of different experts")
+    factors = np.ones((1, *subject.topology.shape(site)), np.float32)
+    change.apply(factors)
+    name, weights = f"blk.{site.block}.ffn_down_exps", subject.weights
+    if f"{name}.weight" not in weights:
+        raise Misfit("the lens does not know which matrix is there")
+    heights = {f"{name}.weight": weights.shape(f"{name}.weight")[-2], f"{name}.bias": 1}
+    return [
+        Step(tensor, partial(_scale_rows, factors[0].repeat(height)), phase=_ROWS)
+        for tensor, height in heights.items()
+        if tensor in weights
+    ]
+
+
 def _matrices(weights: Weights, site: Site) -> list[str]:
     if not (names := sublayer(weights, site).matrices):
         raise Misfit("the lens does not know which matrix is there")
@@ -201,6 +220,10 @@ def _require_own_output(weights: Weights) -> None:
 
 def _apply(edit: Edit, shape: tuple[int, ...], vectors: Floats, first: int) -> None:
     edit.apply(vectors.reshape(-1, *shape) if len(shape) > 1 else vectors)
+
+
+def _scale_rows(factors: Floats, rows: Floats, first: int) -> None:
+    rows *= factors[first : first + len(rows), None]
 
 
 def _set_row(change: Embed, rows: Floats, first: int) -> None:

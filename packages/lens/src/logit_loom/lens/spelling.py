@@ -30,6 +30,7 @@ USAGE = {
     "head": "head BLOCK.HEADS [FACTOR]",
     "neuron": "neuron BLOCK.NEURONS [FACTOR]",
     "expert": "expert BLOCK.EXPERTS [FACTOR]",
+    "route": "route BLOCK.EXPERTS [ODDS]",
     "embed": "embed TOKEN OTHER [SHARE]",
     "bias": "bias TOKEN AMOUNT",
     "ban": "ban TOKEN",
@@ -95,9 +96,13 @@ class Speller:
         return [Scale(site, _number(factor), chosen)]
 
     def expert(self, experts: str, factor: str = "0") -> list[Change]:
-        """Multiplies an expert's odds at the router, so that at 0 it gets no share."""
+        site, chosen = _units("expert_weights", experts)
+        return [Scale(site, _number(factor), chosen)]
+
+    def route(self, experts: str, factor: str = "0") -> list[Change]:
+        """Multiplies an expert's odds at the router, so that at 0 others take its place."""
         site, chosen = _units("router_logits", experts)
-        odds = checks.number("an expert's factor", _number(factor), 0, 1e30)
+        odds = checks.number("the odds", _number(factor), 0, 1e30)
         shift = np.zeros(self._subject.topology.shape(site))
         if chosen[-1] >= len(shift):
             raise Incompatible(f"there are {len(shift)} experts, so no expert {chosen[-1]}")

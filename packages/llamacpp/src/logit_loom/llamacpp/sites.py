@@ -36,6 +36,12 @@ class Finder:
             scores = self._graph.named(f"ffn_moe_probs-{block}")
             if scores is not None and scores.operation == "ADD":
                 return scores
+        if kind == "expert_weights":
+            product = self._graph.named(f"ffn_moe_weighted-{block}")
+            if product is None or self.ranking(block) is None:
+                return None
+            outputs, weights = self._graph.inputs[product.address]
+            return None if outputs.operation == "REPEAT" else weights  # Llama 4 weighs the inputs.
         if kind in _NAMES:
             found = (self._graph.named(f"{name}-{block}") for name in _NAMES[kind])
             return next((node for node in found if node is not None), None)
@@ -51,6 +57,16 @@ class Finder:
         if len(terms) != 3 or parts.keys() != {(block, False), (block, True)}:
             return None
         return parts[block, kind == "ffn_output"]
+
+    def ranking(self, block: int) -> Node | None:
+        """Each row's experts, best first, if the weights are those of the first few."""
+        chosen = self._graph.named(f"ffn_moe_topk-{block}")
+        weights = self._graph.named(f"ffn_moe_weights-{block}")
+        if chosen is None or weights is None or chosen.operation != "VIEW":
+            return None
+        if self._graph.inputs[weights.address][-1].address != chosen.address:
+            return None
+        return Node.from_address(chosen.view_src)
 
     def _terms(self, node: Node, block: int) -> list[Node]:
         """If a node is the block's input plus other terms: that input, and then those."""

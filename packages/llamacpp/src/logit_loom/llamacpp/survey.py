@@ -78,6 +78,8 @@ def _sites(finder: Finder, info: ModelInfo, header: GgufHeader) -> Iterator[Foun
                     if not (heads := _heads(finder, header, block, size)) or size % heads:
                         continue
                     shape = heads, size // heads
+                if kind == "expert_weights":
+                    shape = (info.topology.experts,)
                 yield Found(site, shape, rows == _OUTPUTS)
 
 

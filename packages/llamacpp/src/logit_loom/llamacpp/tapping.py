@@ -50,6 +50,8 @@ class _Stop(NamedTuple):
     shape: tuple[int, ...]
     """Of all its rows."""
     view: np.ndarray | None
+    ranking: Node | None = None
+    """For expert weights, whose they are."""
 
 
 class Tapper:
@@ -84,12 +86,14 @@ class Tapper:
             return self._stops
 
         def reach(address: int) -> None:
-            site, node, shape, view = self._stops[address]
+            site, node, shape, view, _ = stop = self._stops[address]
             reached.append(site)
             if site.kind == "attention_weights":
                 self._visit_attention(site, node, rows, indices, tap)
             elif shape[0] != count and shape[0] != len(outputs):
                 raise BackendError(f"{site} has {shape[0]} rows in a decode of {count}")
+            elif shape[0] and stop.ranking is not None:
+                _visit_experts(stop, stop.ranking, indices if shape[0] == count else outputs, tap)
             elif shape[0]:
                 values = node.read().reshape(shape) if view is None else view.copy()
                 edited = visit(site, indices if shape[0] == count else outputs, values)
@@ -111,13 +115,15 @@ class Tapper:
             shape = self._topology.shape(site)
             if (node := finder.find(site)) is None or not node.is_plain:
                 raise BackendError(f"the graph of this decode has no {site}")
-            view = None
-            if site.kind != "attention_weights":
+            view = ranking = None
+            if site.kind == "expert_weights":
+                shape, ranking = (node.shape[1], *shape), finder.ranking(site.block or 0)
+            elif site.kind != "attention_weights":
                 count, rest = divmod(math.prod(node.shape), math.prod(shape))
                 if rest:
                     raise BackendError(f"{site} has the shape {node.shape}, not rows of {shape}")
                 view = node.view(shape := (count, *shape))
-            yield node.address, _Stop(site, node, shape, view)
+            yield node.address, _Stop(site, node, shape, view, ranking)
 
     def _visit_attention(
         self, site: Site, node: Node, rows: Sequence[Row], indices: Sequence[int], tap: Tap
@@ -143,6 +149,17 @@ class Tapper:
             for new, (own, cells, positions) in zip(edited, places, strict=True):
                 own[:, cells] = new[:, positions]
             node.write(weights)
+
+
+def _visit_experts(stop: _Stop, ranking: Node, indices: Sequence[int], tap: Tap) -> None:
+    """The engine has the weights of the chosen experts, in order of choice. A tap has all."""
+    weights = stop.node.read().reshape(len(indices), -1)
+    chosen = ranking.read().reshape(len(indices), -1)[:, : weights.shape[1]]
+    values = np.zeros(stop.shape, np.float32)
+    np.put_along_axis(values, chosen, weights, 1)
+    if (edited := tap.visit(stop.site, indices, values)) is not None:
+        edited = _checked(stop.site, edited, stop.shape)
+        stop.node.write(np.ascontiguousarray(np.take_along_axis(edited, chosen, 1)))
 
 
 def _checked(site: Site, edited: Hidden, shape: tuple[int, ...]) -> np.ndarray:

@@ -23,7 +23,7 @@ REFUSED = 3
 PASSED = "passed"
 """What the child prints once the model has run, and before the sites."""
 
-_EDITION = 3
+_EDITION = 4
 _PATIENCE = 120
 _SLOWEST_BYTES_PER_SECOND = 5e6
 _CRASHES = ("SIGABRT", "SIGSEGV", "SIGFPE")

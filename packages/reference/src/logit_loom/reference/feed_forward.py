@@ -23,12 +23,13 @@ def mixture_of_experts(b: Batch, spec: Experts, x: Array) -> Array:
     weights = np.where(chosen, scores, 0)
     if spec.normalise:
         weights /= np.maximum(weights.sum(axis=-1, keepdims=True), _LEAST_TOTAL)
+    weights = b.site("expert_weights", spec.scale * weights)
 
     y = shared_expert(b, spec, x)
     for expert in np.flatnonzero(chosen.any(axis=0)).tolist():
         rows = np.flatnonzero(chosen[:, expert])
         output = dense(b.only(rows).member(expert, spec.count), spec.each, x[rows], "_exps")
-        y[rows] += spec.scale * weights[rows, expert, None] * output
+        y[rows] += weights[rows, expert, None] * output
     return y
 
 

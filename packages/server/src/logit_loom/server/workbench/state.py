@@ -10,7 +10,7 @@ from logit_loom.core import Add, Scale, Site
 if TYPE_CHECKING:
     from logit_loom.lens import Lens
 
-_UNITS = {"head_output": "head", "ffn_activations": "neuron", "router_logits": "expert"}
+_UNITS = {"head_output": "head", "ffn_activations": "neuron", "expert_weights": "expert"}
 
 
 def describe_model(lens: "Lens") -> dict[str, Any]:
