@@ -96,7 +96,9 @@ def test_a_misfit_leaves_the_stack_unchanged(lens, edit, message):
     assert (labels(lens), lens.edits.can_redo) == (["skip 0"], True)
 
 
-WORDS = "skip head neuron expert route embed bias ban add project 0 1.1 0.0-1 -inf 1e99 # a ² ' @1 v"
+WORDS = (
+    "skip head neuron expert route embed bias ban add project 0 1.1 0.0-1 -inf 1e99 # a ² ' @1 v"
+)
 
 
 @given(st.lists(st.sampled_from(WORDS.split()) | st.text(max_size=3), max_size=4))

@@ -46,7 +46,7 @@ def test_a_scan_that_ends_early_keeps_what_was_decoded(session):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "start", "message"), [("", 0, "empty"), ("x" * 17, 0, "17"), ("ab", 2, "-2 to 1")]
+    ("prompt", "start", "message"), [("", 0, "empty"), ("x" * 17, 0, "17"), ([1, 2], 2, "-2 to 1")]
 )
 def test_a_refused_scan_changes_nothing(session, prompt, start, message):
     session.replace(TOKENS)

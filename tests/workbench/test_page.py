@@ -55,7 +55,7 @@ def test_from_prompt_to_fork_to_edit_to_compare(serve, visit, tiny_path, tmp_pat
     assert len(set(colours)) > 6
 
     tokens.nth(8).click()
-    page.locator("#alternatives button").nth(1).click()
+    page.locator("#alternatives .alternative").nth(1).click()
     fork = page.locator("#tree li li .token")
     expect(fork).to_have_count(7)
     prefix = [*b"Why so", *plain.tokens[:2], plain.logprobs[2].top[1][0]]

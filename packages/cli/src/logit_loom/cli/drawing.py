@@ -1,11 +1,13 @@
 """The lens's figures in a terminal."""
 
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
-from .output import _visible, write_json
+from .output import write_json
 
 if TYPE_CHECKING:
-    from logit_loom.lens.figures import Cell, Result
+    from logit_loom.lens.figures import Cell
+    from logit_loom.lens.results import Result
 
 _UNBOUNDED = 10_000
 
@@ -18,25 +20,28 @@ def draw(result: "Result", as_json: bool) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    from logit_loom.lens.figures import Passage, as_cell
+    from logit_loom.lens.figures import Passage, Scatter, as_cell, printable
 
     def text(given: "Cell | str") -> Text:
         """Never markup, and with no control sequence of the model's."""
         cell = as_cell(given)
         style = "black on rgb({},{},{})".format(*cell.colour) if abs(cell.heat) > 0.05 else ""
-        return Text(_visible(cell.text).encode(errors="backslashreplace").decode(), style)
+        return Text(printable(cell.text), style)
 
     console = Console()
     if not console.is_terminal:
         console.width = _UNBOUNDED
-    for figure in result.figures():
+    for given in result.figures():
+        figure = given.as_passage() if isinstance(given, Scatter) else given
         console.print(text(figure.title), style="bold")
         if isinstance(figure, Passage):
             console.print(Text().join(map(text, figure.cells)), end="\n\n")
             continue
         grid = table.Table(box=None, pad_edge=False, show_header=bool(figure.columns))
-        for name in figure.columns or [""] * max(map(len, figure.rows), default=0):
-            grid.add_column(text(name), overflow="fold")
+        for name, numeric in zip_longest(figure.columns, figure.numeric):
+            grid.add_column(
+                text(name or ""), overflow="fold", justify="right" if numeric else "left"
+            )
         for row in figure.rows:
             grid.add_row(*map(text, row))
         console.print(grid, "")

@@ -1,6 +1,7 @@
 """What ``loom lens`` and its prompt can do. Each takes an open lens, and gives a result."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +14,7 @@ from .output import read_input
 
 if TYPE_CHECKING:
     from logit_loom.lens import Lens
-    from logit_loom.lens.figures import Result
+    from logit_loom.lens.results import Result
 else:  # The lens is an extra, and typer evaluates annotations.
     Lens = Result = Any
 
@@ -139,9 +140,9 @@ def compare(
     return lens.compare(_read(lens, prompt, chat), max_tokens=max_tokens, sampling=sampling)
 
 
-def save(lens: Lens, target: Target) -> Result:
+def save(lens: Lens, target: Target, overwrite: Overwrite = False) -> Result:
     """Write the edits as portable JSON, for --edits and for the page."""
-    lens.edits.save(target)
+    lens.edits.save(target, overwrite=overwrite)
     return lens.edits.snapshot()
 
 
@@ -154,7 +155,8 @@ def train(
     overwrite: Overwrite = False,
 ) -> Result:
     """Train a steering vector, for the edits add and project."""
-    return lens.train("trained", positive, negative, blocks, target=target, overwrite=overwrite)
+    name = re.sub(r"[^\w.-]", "_", target.stem)[:64] or "vector"
+    return lens.train(name, positive, negative, blocks, target=target, overwrite=overwrite)
 
 
 def bake(

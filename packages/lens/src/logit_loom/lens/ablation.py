@@ -12,9 +12,10 @@ from logit_loom.core.documents import Record
 from logit_loom.core.edits import Edit
 
 from .changes import lower
-from .figures import Cell, Figure, Result, Table
+from .figures import Cell, Figure, Table
 from .jobs import Work
 from .passes import Reader, log_softmax
+from .results import Result
 from .spelling import Speller
 from .subject import Subject
 from .trials import run_trials

@@ -17,9 +17,10 @@ from logit_loom.core.positions import anchored
 
 from .anatomy import sublayer
 from .changes import Lowered
-from .figures import Cell, Figure, Result, Table, shown, signed
+from .figures import Cell, Figure, Table, shown, signed
 from .jobs import Work
 from .passes import Reader, highest, log_softmax
+from .results import Result
 from .subject import Subject
 from .weights import Floats
 

@@ -14,11 +14,12 @@ from logit_loom.core import InvalidInput, ProjectOut
 from logit_loom.core.documents import Record
 from logit_loom.core.files import StrPath, atomic_write
 
-from .figures import Figure, Result, Table
+from .figures import Figure, Table
 from .folding import Folded, Plan, Unbaked, fold, source_of
 from .jobs import Work
 from .modelfile import modelfile
 from .proving import Proof, prove
+from .results import Result
 from .rewriting import Planned, copied, metadata, write_gguf
 from .stack import Entry
 from .subject import Subject

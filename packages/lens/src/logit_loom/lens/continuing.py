@@ -11,9 +11,10 @@ from logit_loom.core import Sampling
 from logit_loom.core.documents import FrozenDict, Record
 
 from .changes import Lowered
-from .figures import Cell, Figure, Passage, Result, Table
+from .figures import Cell, Figure, Passage, Table
 from .jobs import Work
 from .passes import Reader, highest, log_softmax
+from .results import Result
 from .subject import Subject
 
 _FULL_SURPRISE = 10.0

@@ -1,10 +1,12 @@
-"""Results, and how they look. A terminal and a notebook draw the same figures."""
+"""What results look like, apart from where they are drawn."""
 
-from collections.abc import Iterable, Sequence
-from html import escape
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from logit_loom.core.documents import Document
+_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_NUMBER = re.compile(r"([-+]?(\d[\d,]*\.?\d*(e[-+]\d+)?%?|inf))?")
+_MAP_LINES, _MAP_COLUMNS = 20, 76
 
 
 class Cell(NamedTuple):
@@ -24,7 +26,14 @@ class Cell(NamedTuple):
 class Table(NamedTuple):
     title: str
     columns: Sequence[str]
+    """Empty for a table with no head."""
     rows: Sequence[Sequence[Cell | str]]
+
+    @property
+    def numeric(self) -> list[bool]:
+        """For each column, whether it holds only numbers, which line up on the right."""
+        columns = zip(*self.rows, strict=True)
+        return [all(_NUMBER.fullmatch(as_cell(it).text) for it in column) for column in columns]
 
 
 class Passage(NamedTuple):
@@ -34,17 +43,46 @@ class Passage(NamedTuple):
     cells: Sequence[Cell]
 
 
-Figure = Table | Passage
+class Mark(NamedTuple):
+    x: float
+    y: float
+    label: Cell
 
 
-class Result(Document, frozen=True):
-    """What the lens found: a versioned JSON document that can also draw itself."""
+class Scatter(NamedTuple):
+    """Labels on a plane. Where two would overlap, the earlier one is written."""
 
-    def figures(self) -> Iterable[Figure]:
-        raise NotImplementedError
+    title: str
+    marks: Sequence[Mark]
 
-    def _repr_html_(self) -> str:
-        return "".join(map(_html, self.figures()))
+    def places(self, columns: int, lines: int) -> list[tuple[int, int, Cell, bool]]:
+        """On a grid of characters: each label's column and line, and whether it has room."""
+        reach = columns - max(len(mark.label.text) for mark in self.marks)
+        across = _spread([mark.x for mark in self.marks], reach)
+        down = _spread([-mark.y for mark in self.marks], lines - 1)
+        taken: set[tuple[int, int]] = set()
+        found = []
+        for column, line, (_, _, label) in zip(across, down, self.marks, strict=True):
+            for near in (line, max(line - 1, 0), min(line + 1, lines - 1)):
+                needed = {(near, column + n) for n in range(len(label.text) + 1)}
+                if fits := taken.isdisjoint(needed):
+                    taken |= needed
+                    break
+            found.append((column, near if fits else line, label, fits))
+        return found
+
+    def as_passage(self) -> Passage:
+        places = [it for it in self.places(_MAP_COLUMNS, _MAP_LINES) if it[3]]
+        cells, column, line = [], 0, 0
+        for left, top, label, _ in sorted(places, key=lambda it: (it[1], it[0])):
+            cells += [Cell("\n" * (top - line) + " " * (left - column * (top == line))), label]
+            column, line = left + len(label.text), top
+        if hidden := len(self.marks) - len(places):
+            return Passage(f"{self.title} ({hidden} have no room)", cells)
+        return Passage(self.title, cells)
+
+
+Figure = Table | Passage | Scatter
 
 
 def as_cell(cell: Cell | str) -> Cell:
@@ -53,25 +91,18 @@ def as_cell(cell: Cell | str) -> Cell:
 
 def shown(piece: str) -> str:
     """A token's text with its white space made visible."""
-    return piece.translate({32: "·", 10: "↵", 9: "→", 13: "\\r"})
+    return printable(piece.translate({32: "·", 10: "↵", 9: "→"}))
+
+
+def printable(text: str) -> str:
+    """With nothing that a terminal would obey, or that UTF-8 cannot hold."""
+    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def signed(value: float, largest: float) -> Cell:
     return Cell(f"{value:+.2f}", value / largest if largest else 0.0)
 
 
-def _html(figure: Figure) -> str:
-    def tag(name: str, given: Cell | str) -> str:
-        cell = as_cell(given)
-        style = f' style="background:rgb{cell.colour};color:#000"' if cell.heat else ""
-        return f"<{name}{style}>{escape(cell.text)}</{name}>"
-
-    if isinstance(figure, Passage):
-        spans = "".join(tag("span", cell) for cell in figure.cells)
-        body = f'<pre style="white-space:pre-wrap">{spans}</pre>'
-    else:
-        lines = [[tag("th", name) for name in figure.columns]]
-        lines += [[tag("td", cell) for cell in row] for row in figure.rows]
-        body = "<table>" + "".join(f"<tr>{''.join(line)}</tr>" for line in lines) + "</table>"
-    # The classes keep a notebook from reading dollar signs in a model's text as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{tag("h4", figure.title)}{body}</div>'
+def _spread(values: Sequence[float], most: int) -> list[int]:
+    low, span = min(values), (max(values) - min(values)) or 1
+    return [round((value - low) / span * most) for value in values]

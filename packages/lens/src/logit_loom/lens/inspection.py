@@ -9,7 +9,8 @@ from logit_loom.core.documents import Record
 from logit_loom.models import LocalModel
 
 from .anatomy import place, role
-from .figures import Cell, Figure, Passage, Result, Table
+from .figures import Cell, Figure, Passage, Table
+from .results import Result
 from .weights import Weights
 
 _TEMPLATE = "tokenizer.chat_template"

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 from logit_loom.core import CancellationToken, Cancelled, LoomError, digest
 from logit_loom.core.files import Memo
 
-from .figures import Result
+from .results import Result
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Result)

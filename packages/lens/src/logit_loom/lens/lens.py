@@ -28,11 +28,11 @@ from .baking import Baked, Precision, bake_model
 from .changes import Lowered
 from .continuing import Continuation, SideBySide, continue_prompt, side_by_side
 from .exporting import export_control_vector, export_lora
-from .figures import Result
 from .inspection import Inspection, inspect_model
 from .jobs import Job, Report, Work, remembered
 from .logit_lens import Trace, trace_prompt
 from .patching import Patched, Patching, patch_prompts
+from .results import Result
 from .slimming import slim_model
 from .spelling import indices
 from .stack import EditStack

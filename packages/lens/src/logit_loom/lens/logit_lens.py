@@ -15,10 +15,11 @@ from logit_loom.core import Site
 from logit_loom.core.documents import Record
 from logit_loom.core.edits import Edit
 
-from .figures import Cell, Figure, Result, Table, shown
+from .figures import Cell, Figure, Table, shown
 from .jobs import Work
 from .passes import Reader, highest
 from .readout import Tally
+from .results import Result
 from .subject import Subject
 from .weights import Floats
 

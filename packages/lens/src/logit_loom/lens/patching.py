@@ -9,9 +9,10 @@ from logit_loom.core.documents import Record
 from logit_loom.core.edits import Edit
 
 from .ablation import chosen_sites, grid
-from .figures import Figure, Result, shown, signed
+from .figures import Figure, shown, signed
 from .jobs import Work
 from .passes import Reader, highest
+from .results import Result
 from .subject import Subject
 from .trials import run_trials
 

@@ -12,6 +12,7 @@ from logit_loom.core import (
     ControlVector,
     Incompatible,
     InvalidInput,
+    LoomError,
     ProjectOut,
     Site,
     SteeringVector,
@@ -22,7 +23,8 @@ from logit_loom.core.edits import MAX_SCALE, Edit
 from logit_loom.core.files import StrPath
 
 from .changes import Change, Lowered, lower
-from .figures import Cell, Figure, Result, Table
+from .figures import Cell, Figure, Table
+from .results import Result
 from .spelling import Speller
 from .subject import Subject
 
@@ -112,6 +114,9 @@ class EditStack(Sequence[Entry]):
     def __repr__(self) -> str:
         return f"EditStack({[str(entry) for entry in self]})"
 
+    def __str__(self) -> str:
+        return str(self.snapshot())
+
     def _repr_html_(self) -> str:
         return self.snapshot()._repr_html_()
 
@@ -191,8 +196,9 @@ class EditStack(Sequence[Entry]):
         topology = info.topology
         return Snapshot(topology.architecture, topology.digest, info.vocabulary_size, self._entries)
 
-    def save(self, path: StrPath) -> None:
-        self.snapshot().save(self._subject.target(path, overwrite=True))
+    def save(self, path: StrPath, *, overwrite: bool = False) -> None:
+        """Saved edits that are there already are replaced, and another file only if asked."""
+        self.snapshot().save(self._subject.target(path, overwrite or _holds_edits(path)))
 
     def restore(self, snapshot: Snapshot | StrPath) -> None:
         """Become a snapshot, or one's file. That too can be undone."""
@@ -244,6 +250,14 @@ class EditStack(Sequence[Entry]):
                 raise InvalidInput(f"there is nothing to {verb}")
             sink.append(self._entries)
             self._entries = source.pop()
+
+
+def _holds_edits(path: StrPath) -> bool:
+    try:
+        Snapshot.load(path)
+    except LoomError:
+        return False
+    return True
 
 
 def _describe(change: Change) -> str:

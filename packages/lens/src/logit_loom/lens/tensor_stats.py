@@ -10,8 +10,9 @@ from logit_loom.core import InvalidInput, checks
 from logit_loom.core.documents import Record
 
 from .anatomy import place
-from .figures import Cell, Figure, Result, Table
+from .figures import Cell, Figure, Table
 from .jobs import Work
+from .results import Result
 from .weights import Floats, Weights
 
 OUTLIER = 6.0

@@ -7,14 +7,15 @@ import numpy as np
 from logit_loom.core import InvalidInput
 from logit_loom.core.documents import Record
 
-from .figures import Cell, Figure, Result, Table, shown
+from .figures import Cell, Figure, Mark, Scatter, Table, shown
 from .jobs import Work
 from .passes import highest
+from .results import Result
 from .subject import Subject
 from .weights import EMBEDDING, Floats, Weights
 
 SAMPLE = 256
-_MAP_ROWS, _MAP_COLUMNS = 14, 8
+_LONGEST_LABEL = 14
 
 
 class Point(Record, frozen=True):
@@ -43,18 +44,11 @@ class TokenView(Result, frozen=True):
                 [str(point.token), shown(point.piece), f"{point.norm:.2f}", "  ".join(near)]
             )
         yield Table("Tokens", ["id", "piece", "norm", "neighbours"], rows)
-        grid: list[list[Cell | str]] = [[""] * _MAP_COLUMNS for _ in range(_MAP_ROWS)]
-        points = sorted(self.points.values(), key=lambda point: point.token in self.tokens)
-        lines = _bins([-point.y for point in points], _MAP_ROWS)
-        columns = _bins([point.x for point in points], _MAP_COLUMNS)
-        for point, line, column in zip(points, lines, columns, strict=True):
-            grid[line][column] = Cell(shown(point.piece)[:12], 0.6 * (point.token in self.tokens))
-        yield Table("Map, with one token to a cell", [], grid)
-
-
-def _bins(values: list[float], count: int) -> list[int]:
-    low, span = min(values), (max(values) - min(values)) or 1
-    return [round((value - low) / span * (count - 1)) for value in values]
+        marks = [
+            Mark(it.x, it.y, Cell(shown(it.piece)[:_LONGEST_LABEL], 0.6 * bool(it.neighbours)))
+            for it in self.points.values()
+        ]
+        yield Scatter("The embedding on its two principal axes", marks)
 
 
 def view_tokens(

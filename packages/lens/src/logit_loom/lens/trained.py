@@ -8,7 +8,8 @@ import numpy as np
 
 from logit_loom.core import SteeringVector
 
-from .figures import Figure, Result, Table
+from .figures import Figure, Table
+from .results import Result
 
 
 class Trained(Result, frozen=True):

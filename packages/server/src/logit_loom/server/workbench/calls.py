@@ -8,7 +8,7 @@ from logit_loom.core.prompts import Prompt
 
 if TYPE_CHECKING:
     from logit_loom.lens import EditStack, Lens
-    from logit_loom.lens.figures import Result
+    from logit_loom.lens.results import Result
 
 
 class Run(Record, frozen=True, kw_only=True, tag_field="do", tag=str.lower):
@@ -54,9 +54,10 @@ class Trace(Prompted, frozen=True):
 
 class Explain(Prompted, frozen=True):
     token: int | None = None
+    against: int | None = None
 
     def __call__(self, lens: "Lens") -> "Result":
-        return lens.explain(self.read(lens), self.token)
+        return lens.explain(self.read(lens), self.token, self.against)
 
 
 class Sweep(Prompted, frozen=True):

@@ -2,11 +2,15 @@
 
 import { $ } from "./dom.js";
 
+const UNREACHABLE = "The lens does not answer. Is loom lens web still running?";
+
 const jobs = new Map();
 
 async function send(path, body, signal) {
   const options = body && { method: "POST", body: JSON.stringify(body), signal };
-  const response = await fetch(path, options);
+  const response = await fetch(path, options).catch((error) => {
+    throw error.name === "AbortError" ? error : new Error(UNREACHABLE);
+  });
   if (!response.ok) throw new Error((await response.json()).error.message);
   return response;
 }

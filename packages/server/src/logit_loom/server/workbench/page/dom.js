@@ -21,6 +21,10 @@ export function fill(element, ...children) {
   element.replaceChildren(...children.flat(2).filter((child) => child || child === 0));
 }
 
+/** What colours mean: a swatch for each `[heat, text]`. */
+export const legend = (title, steps) =>
+  h("p.legend.quiet", {}, title, steps.map(([heat, text]) => h("span", { heat }, text)));
+
 /** A class for `h`, if the condition holds. */
 export const when = (condition, name) => (condition ? `.${name}` : "");
 

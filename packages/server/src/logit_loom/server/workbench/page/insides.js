@@ -1,14 +1,28 @@
 // What happened inside the model: the logit lens, attribution and attention.
 
-import { $, fill, h, percent, shown, signed, when } from "./dom.js";
+import { $, fill, h, legend, percent, shown, signed, when } from "./dom.js";
 
 const REACH = 24;
-const LISTED = 6;
+const LISTED = 8;
+const FULL_ENTROPY = 8;
+
+/** Each way to colour the lens: a cell's heat, and what the colours mean. */
+const SHADES = {
+  probability: {
+    heat: ({ share, final }) => (final ? share : -0.45 * share),
+    key: () => legend("", [[0.7, "already the final answer"], [-0.35, "another token"], [0, "paler is less sure"]]),
+  },
+  entropy: {
+    heat: ({ entropy }) => -entropy / FULL_ENTROPY,
+    key: () => legend("Entropy in nats", [0, 2, 4, 8].map((it) => [-it / FULL_ENTROPY, String(it)])),
+  },
+};
 
 /** The columns around `position`, whose prediction is the selected token. */
 export function drawLens({ tokens, pieces, layers }, position, select) {
   const positions = [...tokens.keys()].slice(Math.max(position - REACH, 0), position + REACH);
   const mark = (at) => when(at === position, "chosen");
+  const shade = SHADES[$("shade").value];
 
   function cell(layer, at) {
     const best = layer.tokens[at].map((id, n) => [pieces[id], Math.exp(layer.logprobs[at][n])]);
@@ -19,17 +33,18 @@ export function drawLens({ tokens, pieces, layers }, position, select) {
       ...(neurons ? [`neurons ${neurons.join(", ")}`] : []),
     ].join("\n");
     const final = layer.tokens[at][0] === layers.at(-1).tokens[at][0];
-    const heat = final ? best[0][1] : -0.45 * best[0][1];
+    const heat = shade.heat({ share: best[0][1], final, entropy: layer.entropy[at] });
     return h(`td${mark(at)}`, { heat, title, onclick: () => select(at + 1) }, shown(best[0][0]));
   }
 
   const heads = positions.map((at) => h(`th${mark(at)}`, {}, shown(pieces[tokens[at]])));
   const rows = layers.map((it) => h("tr", {}, h("th", {}, it.block), positions.map((at) => cell(it, at))));
-  const legend = "Orange where a block already has the final answer, blue where it has another.";
   const scroller = h("div.scroll", {}, h("table", {}, h("tr", {}, h("th"), heads), rows.reverse()));
-  fill($("lens"), scroller, h("p.quiet", {}, legend));
-  const column = scroller.querySelector("th.chosen");
-  scroller.scrollLeft = column.offsetLeft + 2 * column.offsetWidth - scroller.clientWidth;
+  fill($("lens"), scroller, shade.key());
+  // By whole columns, so that none is cut off at the left.
+  const step = heads[0].offsetWidth + 1;
+  const fitting = Math.floor((scroller.clientWidth - rows[0].firstChild.offsetWidth) / step);
+  scroller.scrollLeft = step * (positions.indexOf(position) + Math.min(2, fitting) - fitting);
 }
 
 function bar(share, largest, title) {
@@ -38,20 +53,25 @@ function bar(share, largest, title) {
   return h("span.bar", { title: `${title} ${signed(share)}` }, length);
 }
 
+function describe({ block, rank, probability, experts }) {
+  const ran = Object.entries(experts).map(([n, weight]) => `\nexpert ${n} weighs ${weight.toFixed(2)}`);
+  return `after block ${block}: rank ${rank}, ${percent(probability, 1)}${ran.join("")}`;
+}
+
 export function drawAttribution(explanation, push) {
   const { stages, pieces, token, rival, parts, remainder, difference, neurons } = explanation;
   const largest = Math.max(...stages.flatMap((it) => [Math.abs(it.attention), Math.abs(it.ffn)]));
   const blocks = stages.map((it) =>
     h(
       "div.stage",
-      { title: `after block ${it.block}: rank ${it.rank}, ${percent(it.probability, 1)}` },
+      { title: describe(it) },
       h("span.quiet", {}, it.block),
       bar(it.attention, largest, `attention ${it.block}`),
       bar(it.ffn, largest, `FFN ${it.block}`),
       h(`span${when(it.rank > 1, "quiet")}`, {}, it.rank),
     ),
   );
-  const legend = h("div.stage.quiet", {}, ["", "attention", "FFN", "rank"].map((it) => h("span", {}, it)));
+  const titles = h("div.stage.quiet", {}, ["", "attention", "FFN", "rank"].map((it) => h("span", {}, it)));
   const heads = stages
     .flatMap((it) => it.heads.map((head, n) => ({ ...head, name: `head ${it.block}.${n}` })))
     .sort((a, b) => Math.abs(b.share) - Math.abs(a.share));
@@ -74,7 +94,7 @@ export function drawAttribution(explanation, push) {
     h(
       "div.sides",
       {},
-      h("div", {}, legend, blocks.reverse()),
+      h("div", {}, titles, blocks.reverse()),
       h(
         "div",
         {},
@@ -86,6 +106,7 @@ export function drawAttribution(explanation, push) {
       ),
     ),
     h("p.quiet.line", {}, totals.map((it) => h("span", {}, it))),
+    legend("", [[0.7, `for ${shown(pieces[token])}`], [-0.7, `for ${shown(pieces[rival])}`]]),
   );
   drawAttention(gaze, explanation, heads, heads.find((it) => it.attention.length));
 }

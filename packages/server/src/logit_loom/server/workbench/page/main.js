@@ -8,9 +8,9 @@ import { drawAlternatives, drawComparison, drawTree, makeNode } from "./text.js"
 
 let { model, stack } = await readState();
 let root = null;
-let selection = null; // {node, index}: the token that is being explained.
+let selection = null; // {node, index, against}: the token that is being explained.
 let traced = null; // {node, trace}, under the edits as they are.
-let sweeps = {};
+let sweeps = {}; // By unit, the latest last. Each has the `edits` that it ran under.
 
 /** An event handler that shows its failure. A cancelled job is none. */
 const action = (work) => async (...given) => {
@@ -53,11 +53,20 @@ const fork = action(async (parent, at, token) => {
   await select(node, at);
 });
 
-const select = action(async (node, index) => {
-  if (selection?.node !== node || selection.index !== index) forgetSweeps((it) => it.last);
-  selection = index > 0 ? { node, index } : null;
-  drawTree(root, selection, select);
-  drawAlternatives(selection, fork);
+const prune = (node) => {
+  node.parent.children = node.parent.children.filter((it) => it !== node);
+  select(node.parent, Math.min(node.at, node.parent.tokens.length - 1));
+};
+
+const select = action(async (node, index, against = null) => {
+  while (index < node.at) node = node.parent; // A fork shows only the tokens from its own on.
+  if (selection?.node !== node || selection.index !== index) {
+    if ($("last").checked) cancel("sweep"); // It would be drawn as if it were of this token.
+    forgetSweeps((it) => it.last);
+  }
+  selection = index > 0 ? { node, index, against } : null;
+  drawTree(root, selection, select, prune);
+  drawAlternatives(selection, fork, (rival) => select(node, index, rival));
   await look();
 });
 
@@ -65,7 +74,7 @@ const select = action(async (node, index) => {
 async function look() {
   $("insides").hidden = !selection;
   if (!selection) return cancel("trace", "explain");
-  const { node, index } = selection;
+  const { node, index, against } = selection;
   const panel = async (id, draw) => {
     $(id).ariaBusy = "true";
     try {
@@ -78,7 +87,7 @@ async function look() {
   };
   await Promise.all([
     panel("attribution", async () => {
-      const request = { do: "explain", prompt: node.tokens.slice(0, index), token: node.tokens[index] };
+      const request = { do: "explain", prompt: node.tokens.slice(0, index), token: node.tokens[index], against };
       drawAttribution(await run(request), (edit) => change({ do: "push", edit }));
     }),
     panel("lens", async () => {
@@ -86,10 +95,12 @@ async function look() {
       if (traced?.node !== node) {
         traced = { node, trace: await run({ do: "trace", prompt: node.tokens.slice(0, -1) }) };
       }
-      drawLens(traced.trace, index - 1, (at) => select(node, at));
+      showLens();
     }),
   ]);
 }
+
+const showLens = () => drawLens(traced.trace, selection.index - 1, (at) => select(selection.node, at));
 
 const compare = action(async () => {
   if (!$("ask").reportValidity()) return;
@@ -101,15 +112,22 @@ const sweep = action(async (unit) => {
   const last = $("last").checked;
   const { node, index } = selection ?? {};
   const text = node ? { prompt: last ? node.tokens.slice(0, index) : node.tokens } : typed();
-  sweeps[unit] = await run({ do: "sweep", unit, last, group: groupSize(model), ...text });
-  drawMap(model, stack, sweeps, toggle);
-  drawRanking(sweeps[unit], toggle);
+  const edits = activeEdits().join();
+  const found = await run({ do: "sweep", unit, last, group: groupSize(model), ...text });
+  delete sweeps[unit];
+  sweeps[unit] = { ...found, edits };
+  drawSweeps();
 });
+
+function drawSweeps() {
+  const latest = Object.values(sweeps).at(-1);
+  drawMap(model, stack, sweeps, toggle);
+  drawRanking(latest, latest?.edits !== activeEdits().join(), toggle);
+}
 
 function forgetSweeps(stale = () => true) {
   sweeps = Object.fromEntries(Object.entries(sweeps).filter(([, it]) => !stale(it)));
-  drawMap(model, stack, sweeps, toggle);
-  drawRanking(Object.values(sweeps).at(-1), toggle);
+  drawSweeps();
 }
 
 const change = action(async (request, accepted = () => {}) => {
@@ -131,13 +149,20 @@ function toggle(edit) {
 
 function drawEdits() {
   drawStack(stack, change);
-  drawMap(model, stack, sweeps, toggle);
+  drawSweeps();
 }
 
 $("ask").onsubmit = generate;
 $("prompt").onkeydown = (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("ask").requestSubmit();
 };
+for (const example of $("examples").querySelectorAll("button")) {
+  example.onclick = () => {
+    $("prompt").value = example.textContent;
+    $("ask").requestSubmit();
+  };
+}
+$("shade").onchange = () => traced && selection && showLens();
 $("compare").onclick = compare;
 $("cancel").onclick = () => cancel();
 $("error").onclick = () => ($("error").hidden = true);

@@ -1,9 +1,10 @@
 // The map of the model, which shows sweeps and takes edits, and the stack of those edits.
 
-import { $, fill, h, when } from "./dom.js";
+import { $, fill, h, legend, when } from "./dom.js";
 
 const GROUPS = 12;
 const RANKED = 5;
+const WIDEST = 16;
 
 /** How many neurons share a cell. */
 export const groupSize = (model) =>
@@ -29,11 +30,19 @@ export function drawMap(model, stack, sweeps, toggle) {
     return h(`button.cell${when(edited, "edited")}`, properties, unit === "skip" && String(block));
   }
 
+  /** Many heads or experts take several lines, so that the map never outgrows its column. */
+  function across(unit) {
+    const most = Math.max(...model.blocks.map((it) => it[unit] ?? 0));
+    return unit === "neuron" ? Math.ceil(most / groupSize(model)) : Math.ceil(most / Math.ceil(most / WIDEST));
+  }
+
   function cells(unit, block) {
     const count = model.blocks[block][unit] ?? 0;
     const step = unit === "neuron" ? groupSize(model) : 1;
     const firsts = Array.from({ length: Math.ceil(count / step) }, (_, n) => n * step);
-    return h("td", {}, firsts.map((first) => cell(unit, block, first, Math.min(first + step, count) - 1)));
+    const grid = h("div.cells", {}, firsts.map((first) => cell(unit, block, first, Math.min(first + step, count) - 1)));
+    grid.style.setProperty("--across", across(unit));
+    return h("td", {}, grid);
   }
 
   const units = unitsOf(model);
@@ -41,13 +50,15 @@ export function drawMap(model, stack, sweeps, toggle) {
     h("tr", {}, h("th", {}, cell("skip", block, 0, 0)), units.map((unit) => cells(unit, block))),
   );
   const titles = ["block", ...units.map((it) => `${it}s`)].map((it) => h("th.quiet", {}, it));
-  fill($("map"), h("table", {}, h("tr", {}, titles), rows.reverse()));
+  const key = measured.size > 0 && legend("Taking it away moves the prediction", [[0.1, "little"], [0.9, "most"]]);
+  const tallest = Math.max(...model.blocks.flatMap((it) => [it.head ?? 0, it.expert ?? 0]));
+  fill($("map"), h(`table${when(tallest > WIDEST, "stacked")}`, {}, h("tr", {}, titles), rows.reverse()), key);
 }
 
 export const unitsOf = (model) =>
   ["head", "neuron", "expert"].filter((unit) => model.blocks.some((it) => it[unit]));
 
-export function drawRanking(sweep, toggle) {
+export function drawRanking(sweep, stale, toggle) {
   if (!sweep) return fill($("ranking"));
   const rows = sweep.entries.slice(0, RANKED).map(({ edit, kl, perplexity }) =>
     h(
@@ -57,7 +68,8 @@ export function drawRanking(sweep, toggle) {
       h("span", {}, `KL ${kl.toFixed(3)} · perplexity ${perplexity.toPrecision(3)}`),
     ),
   );
-  fill($("ranking"), h("h3", {}, `Most missed, from a perplexity of ${sweep.perplexity.toPrecision(3)}`), rows);
+  const title = `Most missed, from a perplexity of ${sweep.perplexity.toPrecision(3)}`;
+  fill($("ranking"), h("h3", {}, title), rows, stale && h("p.quiet", {}, "The edits have changed since this sweep."));
 }
 
 export function drawStack({ entries, undo, redo, vectors }, change) {
@@ -91,6 +103,7 @@ export function drawStack({ entries, undo, redo, vectors }, change) {
   const focused = [...$("stack").querySelectorAll("input")].indexOf(document.activeElement);
   fill($("stack"), rows);
   $("stack").querySelectorAll("input")[focused]?.focus();
+  $("baking").hidden = !entries.length;
   $("undo").disabled = !undo;
   $("redo").disabled = !redo;
 

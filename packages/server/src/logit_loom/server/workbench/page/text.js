@@ -1,28 +1,39 @@
 // Tokens coloured by surprisal: the tree of continuations, the alternatives, and a comparison.
 
-import { $, fill, h, percent, shown, when } from "./dom.js";
+import { $, fill, h, legend, percent, shown, when } from "./dom.js";
 
 const FULL_SURPRISE = 10;
 const CONTEXT = 3;
+const STEPS = { ArrowLeft: -1, ArrowRight: 1 };
+
+const heatOf = (surprisal) => Math.sqrt((surprisal ?? 0) / FULL_SURPRISE);
 
 /** A node of the tree. `at` is where it leaves its parent. */
 export function makeNode(continuation, edits, parent = null, at = 0) {
   const { prompt, generated, pieces, finish } = continuation;
   const choices = [...prompt, ...generated];
   const given = parent ? parent.given : prompt.length;
-  return { choices, tokens: choices.map((it) => it.token), given, pieces, finish, edits, at, children: [] };
+  return { choices, tokens: choices.map((it) => it.token), given, pieces, finish, edits, parent, at, children: [] };
 }
 
 function token(choice, pieces, classes, onclick) {
   const { surprisal, text } = choice;
   const odds = surprisal === null ? "" : `, ${percent(Math.exp(-surprisal), 1)}`;
   const title = `${shown(pieces[choice.token])} #${choice.token}${odds}`;
-  const heat = Math.sqrt((surprisal ?? 0) / FULL_SURPRISE);
+  const heat = heatOf(surprisal);
   const visible = text.replaceAll("\n", "↵") || "…";
   return h(`${onclick ? "button" : "span"}.token${classes}`, { heat, title, onclick }, visible);
 }
 
-export function drawTree(root, selection, select) {
+export function drawTree(root, selection, select, prune) {
+  function onkeydown(event) {
+    if (!selection || !STEPS[event.key] || event.altKey) return;
+    const { node } = selection;
+    const index = selection.index + STEPS[event.key];
+    event.preventDefault();
+    if (index > 0 && index < node.tokens.length) select(node, index);
+  }
+
   function branch(node) {
     const before = node.choices.slice(Math.max(node.at - CONTEXT, 0), node.at);
     const tokens = node.choices.slice(node.at).map((choice, n) => {
@@ -38,27 +49,32 @@ export function drawTree(root, selection, select) {
       tokens,
       node.finish === "end" && h("span.tag", {}, "end"),
       node.edits.map((label) => h("span.tag", {}, label)),
+      node.parent && h("button.link.prune", { label: "Remove this fork", onclick: () => prune(node) }, "✕"),
     );
     return h("li", {}, line, node.children.length > 0 && h("ul", {}, node.children.map(branch)));
   }
   const focused = $("tree").contains(document.activeElement);
-  fill($("tree"), h("ul", {}, branch(root)));
+  const odds = [0.9, 0.5, 0.1, 0.01, 0.0001].map((it) => [heatOf(-Math.log(it)), `${100 * it}%`]);
+  fill($("tree"), h("ul", { onkeydown }, branch(root)), legend("The model gave it", odds));
   if (focused) $("tree").querySelector(".chosen")?.focus();
 }
 
-export function drawAlternatives(selection, fork) {
+export function drawAlternatives(selection, fork, contrast) {
   if (!selection) return fill($("alternatives"));
   const { node, index } = selection;
   const { alternatives, token: taken, surprisal } = node.choices[index];
   const listed = alternatives.some(([id]) => id === taken) ? [] : [[taken, -surprisal]];
-  const rows = [...alternatives, ...listed].map(([id, logprob]) =>
-    h(
+  const rows = [...alternatives, ...listed].map(([id, logprob]) => {
+    const piece = shown(node.pieces[id]);
+    const choice = h(
       `button.alternative${when(id === taken, "chosen")}`,
       { size: Math.exp(logprob), title: `#${id}`, onclick: () => fork(node, index, id) },
-      h("code", {}, shown(node.pieces[id])),
+      h("code", {}, piece),
       h("span", {}, percent(Math.exp(logprob), 1)),
-    ),
-  );
+    );
+    const ask = { label: `Why not ${piece}`, onclick: () => contrast(id) };
+    return h("div.choice", {}, choice, id !== taken && h("button.link", ask, "why not?"));
+  });
   fill($("alternatives"), h("h2", {}, "Alternatives ", h("small", {}, "click to fork")), rows);
 }
 
