@@ -43,6 +43,7 @@ target_link_libraries(upstream PRIVATE ggml)
 find_package(Threads REQUIRED)
 add_library(loom_sd MODULE abi.cpp graphs.cpp)
 set_target_properties(loom_sd PROPERTIES PREFIX "lib" SUFFIX ".so")
+target_include_directories(loom_sd SYSTEM PRIVATE "${UPSTREAM}/ggml/src")  # For ggml_graph_view.
 target_compile_definitions(loom_sd PRIVATE LOOM_SD_UPSTREAM="${UPSTREAM_IDENTITY}")
 target_link_libraries(loom_sd PRIVATE upstream ggml Threads::Threads)
 

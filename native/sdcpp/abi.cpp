@@ -99,6 +99,21 @@ loom_sd_status loom_sd_adapt(loom_sd_engine *owner, loom_sd_lora *loras, int32_t
     return owning(owner, [&](auto &engine) { engine.adapt(loras, count); });
 }
 
+loom_sd_status loom_sd_rescale(loom_sd_engine *owner, const float *scales, int32_t count) {
+    return owning(owner, [&](auto &engine) { engine.rescale(scales, count); });
+}
+
+loom_sd_status loom_sd_survey(loom_sd_engine *owner, const loom_sd_scene *scene,
+                              const char **json) {
+    return owning(owner,
+                  [&](auto &engine) { *json = (last_json = engine.survey(*scene)).c_str(); });
+}
+
+loom_sd_status loom_sd_tap(loom_sd_engine *owner, const char *const *marks, int32_t count,
+                           loom_sd_visitor visitor) {
+    return owning(owner, [&](auto &engine) { engine.tap({marks, marks + count}, visitor); });
+}
+
 loom_sd_status loom_sd_condition(loom_sd_engine *owner, const loom_sd_scene *scene,
                                  loom_sd_conditioning **conditioning) {
     return owning(owner, [&](auto &engine) { *conditioning = engine.condition(*scene).release(); });

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -30,6 +31,9 @@ struct Engine {
     virtual ~Engine() = default;
     virtual std::string topology() = 0;
     virtual void adapt(loom_sd_lora *loras, int count) = 0;
+    virtual void rescale(const float *scales, int count) = 0;
+    virtual std::string survey(const loom_sd_scene &scene) = 0;
+    virtual void tap(std::set<std::string> marks, loom_sd_visitor visitor) = 0;
     virtual std::unique_ptr<loom_sd_conditioning> condition(const loom_sd_scene &scene) = 0;
     virtual void schedule(const char *name, int steps, int width, int height, float *sigmas) = 0;
     virtual void evaluate(const loom_sd_conditioning &conditioning, bool negative, float sigma,

@@ -5,12 +5,14 @@
 
 #include "engine.hpp"
 #include "ggml-backend.h"
+#include "ggml-impl.h"
 
 namespace loom {
 namespace {
 
 thread_local bool armed = false;
 thread_local std::function<void(ggml_cgraph *)> audience;
+thread_local const Stops *stops;
 
 void on_abort(const char *message) {
     if (!armed) {
@@ -44,6 +46,20 @@ void require_rows(const ggml_tensor *table, const ggml_tensor *indices) {
     }
 }
 
+void compute(ggml_backend_t backend, ggml_cgraph *graph) {
+    const bool was_armed = std::exchange(armed, false);
+    std::string failure;
+    try {
+        const ggml_status status = ggml_backend_graph_compute(backend, graph);
+        if (status != GGML_STATUS_SUCCESS) failure = ggml_status_to_string(status);
+    } catch (const std::exception &error) {
+        failure = std::string("exception: ") + error.what();
+    }
+    armed = was_armed;
+    if (!failure.empty())
+        throw Error(LOOM_SD_POISONED, "a computation broke off (" + failure + ")");
+}
+
 }  // namespace
 
 Trap::Trap() {
@@ -56,6 +72,14 @@ Trap::~Trap() { armed = false; }
 Rehearsal::Rehearsal(std::function<void(ggml_cgraph *)> see) { audience = std::move(see); }
 
 Rehearsal::~Rehearsal() { audience = nullptr; }
+
+Stops::Stops(std::function<bool(const ggml_tensor *)> wanted,
+             std::function<void(ggml_tensor *)> visit)
+    : wanted(std::move(wanted)), visit(std::move(visit)) {
+    stops = this;
+}
+
+Stops::~Stops() { stops = nullptr; }
 
 bool takes_scalar(ggml_cgraph *graph, float value) {
     for (int i = 0; i < ggml_graph_n_nodes(graph); ++i) {
@@ -95,16 +119,15 @@ extern "C" ggml_status loom_graph_compute(ggml_backend_t backend, ggml_cgraph *g
         ggml_backend_tensor_set(result, zeros.data(), 0, zeros.size());
         return GGML_STATUS_SUCCESS;
     }
-    const bool was_armed = std::exchange(armed, false);
-    std::string failure;
-    try {
-        const ggml_status status = ggml_backend_graph_compute(backend, graph);
-        if (status != GGML_STATUS_SUCCESS) failure = ggml_status_to_string(status);
-    } catch (const std::exception &error) {
-        failure = std::string("exception: ") + error.what();
+    const int count = ggml_graph_n_nodes(graph);
+    for (int start = 0, end = 1; end <= count; ++end) {
+        ggml_tensor *node = ggml_graph_node(graph, end - 1);
+        const bool wanted = stops && stops->wanted(node);
+        if (!wanted && end < count) continue;
+        ggml_cgraph piece = ggml_graph_view(graph, start, end);
+        compute(backend, end - start == count ? graph : &piece);
+        if (wanted) stops->visit(node);
+        start = end;
     }
-    armed = was_armed;
-    if (!failure.empty())
-        throw Error(LOOM_SD_POISONED, "a computation broke off (" + failure + ")");
     return GGML_STATUS_SUCCESS;
 }

@@ -26,6 +26,17 @@ public:
     ~Rehearsal();
 };
 
+// While one lives, this thread's graphs are computed in pieces that end at the wanted nodes. So
+// `visit` has such a node before anything has read it, and while no other thread is at work.
+struct Stops {
+    Stops(std::function<bool(const ggml_tensor *)> wanted,
+          std::function<void(ggml_tensor *)> visit);
+    ~Stops();
+
+    const std::function<bool(const ggml_tensor *)> wanted;
+    const std::function<void(ggml_tensor *)> visit;
+};
+
 // Whether a number is among a graph's scalar inputs.
 bool takes_scalar(ggml_cgraph *graph, float value);
 

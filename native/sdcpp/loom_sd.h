@@ -1,9 +1,9 @@
 /* The C ABI between Logit Loom and stable-diffusion.cpp. cffi reads this very file, so it holds
  * plain C declarations only.
  *
- * No exception leaves a function, and none calls back. Each that can fail returns a status, and
- * loom_sd_error() then has the reason. Output goes to the caller's buffers. Tensors are float32,
- * [channel][row][column]; pictures are bytes, [row][column][channel]. */
+ * No exception leaves a function, and only a tap calls back. Each that can fail returns a status,
+ * and loom_sd_error() then has the reason. Output goes to the caller's buffers. Tensors are
+ * float32, [channel][row][column]; pictures are bytes, [row][column][channel]. */
 
 #pragma once
 #include <stdbool.h>
@@ -58,6 +58,16 @@ typedef struct {
     size_t size;
 } loom_sd_bytes;
 
+typedef enum {
+    LOOM_SD_KEEP,
+    LOOM_SD_WRITE, /* The values were changed. */
+    LOOM_SD_STOP   /* End the call, with LOOM_SD_REJECTED. */
+} loom_sd_answer;
+
+/* Is shown a mark's values, [row][width], on the thread that called. It must not call the shim. */
+typedef loom_sd_answer (*loom_sd_visitor)(const char *mark, float *values, int64_t rows,
+                                          int64_t width);
+
 /* A whole request in upstream's terms. */
 typedef struct {
     const char *sampler, *schedule; /* A null schedule is the model's default. */
@@ -89,6 +99,20 @@ loom_sd_status loom_sd_topology(loom_sd_engine *engine, const char **json);
 
 /* Replaces the LoRA stack, and frees the working memory. After a failure the stack is empty. */
 loom_sd_status loom_sd_adapt(loom_sd_engine *engine, loom_sd_lora *loras, int32_t count);
+
+/* Gives each LoRA of the stack another scale. */
+loom_sd_status loom_sd_rescale(loom_sd_engine *engine, const float *scales, int32_t count);
+
+/* JSON: the marks that a scene would pass, in order, found without computing anything. A mark is a
+ * tensor that upstream names at the edge of a block, or "conditioning" or "pooled_conditioning".
+ * "encoding" has a list for each graph of the text encoders, and "branches" one for each branch of
+ * an evaluation. A mark is [name, rows, width], with 0 rows if it is not a matrix of floats. */
+loom_sd_status loom_sd_survey(loom_sd_engine *engine, const loom_sd_scene *scene,
+                              const char **json);
+
+/* From now on, loom_sd_condition and loom_sd_evaluate stop at these marks, and no others. */
+loom_sd_status loom_sd_tap(loom_sd_engine *engine, const char *const *marks, int32_t count,
+                           loom_sd_visitor visitor);
 
 /* A conditioning is host memory, and may outlive its engine. */
 loom_sd_status loom_sd_condition(loom_sd_engine *engine, const loom_sd_scene *scene,

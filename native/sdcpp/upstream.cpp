@@ -181,6 +181,59 @@ void deliver(const Tensor &tensor, float *target, size_t count, const std::strin
     std::copy_n(tensor.data(), count, target);
 }
 
+// What upstream calls a tensor at the edge of a block, as in "flux.double_blocks.0|img".
+// It is empty for any other, and for a view, which has its source's name and a suffix.
+std::string mark_of(const ggml_tensor *node) {
+    const std::string name = node->name, prefix = sd::ggml_graph_cut::GGML_RUNNER_CUT_PREFIX;
+    const bool marked = starts_with(name, prefix) && name.find(' ') == std::string::npos;
+    return marked ? name.substr(prefix.size()) : "";
+}
+
+bool is_float_matrix(const ggml_tensor *node) {
+    return node->type == GGML_TYPE_F32 && ggml_is_matrix(node) && ggml_is_contiguous(node);
+}
+
+const std::pair<const char *, Tensor SDCondition::*> ENCODED[] = {
+    {"conditioning", &SDCondition::c_crossattn},
+    {"pooled_conditioning", &SDCondition::c_vector},
+};
+
+// The marks to stop at, and whom to show them to.
+struct Marks {
+    bool visit(const std::string &name, float *values, int64_t count, int64_t width) const {
+        const loom_sd_answer answer = visitor(name.c_str(), values, count / width, width);
+        require(answer != LOOM_SD_STOP, LOOM_SD_REJECTED, "stopped at " + name);
+        return answer == LOOM_SD_WRITE;
+    }
+
+    Stops stops() const {
+        return {[this](const ggml_tensor *node) {
+                    return !names.empty() && names.count(mark_of(node)) && is_float_matrix(node);
+                },
+                [this](ggml_tensor *node) {
+                    std::vector<float> values(ggml_nelements(node));
+                    ggml_backend_tensor_get(node, values.data(), 0, ggml_nbytes(node));
+                    if (visit(mark_of(node), values.data(), values.size(), node->ne[0])) {
+                        ggml_backend_tensor_set(node, values.data(), 0, ggml_nbytes(node));
+                    }
+                }};
+    }
+
+    // Edits go into a copy, and so last for one evaluation.
+    SDCondition visited(SDCondition branch) const {
+        for (const auto &[name, member] : ENCODED) {
+            Tensor &part = branch.*member;
+            if (names.count(name) && !part.empty()) {
+                visit(name, part.data(), part.numel(), part.shape()[0]);
+            }
+        }
+        return branch;
+    }
+
+    std::set<std::string> names;
+    loom_sd_visitor visitor = nullptr;
+};
+
 // Whether the file names its denoiser as one part of a whole checkpoint.
 bool is_checkpoint(const char *path) {
     ModelLoader loader;
@@ -301,8 +354,45 @@ public:
         }
     }
 
+    void rescale(const float *scales, int count) override {
+        require(size_t(count) == attached.size(), LOOM_SD_REJECTED, "the stack has another size");
+        for (int i = 0; i < count; ++i) attached[i]->multiplier = scales[i];
+    }
+
+    std::string survey(const loom_sd_scene &scene) override {
+        const Override<Marks> untapped(marks, {});
+        json graphs = json::array(), branches = json::array();
+        const Rehearsal rehearsal([&](ggml_cgraph *graph) {
+            json &found = graphs.emplace_back(json::array());
+            for (int i = 0; i < ggml_graph_n_nodes(graph); ++i) {
+                const ggml_tensor *node = ggml_graph_node(graph, i);
+                const int64_t rows = is_float_matrix(node) ? node->ne[1] : 0;
+                if (!mark_of(node).empty()) found.push_back({mark_of(node), rows, node->ne[0]});
+            }
+        });
+        const auto conditioning = condition(scene);
+        const json encoding = graphs;
+        const auto &embeds = static_cast<const Conditioning &>(*conditioning).embeds;
+        for (const SDCondition *branch : {&embeds.cond, &embeds.uncond}) {
+            if (branch->empty()) continue;
+            rehearse_denoiser(*conditioning, branch == &embeds.uncond);
+            json &found = branches.emplace_back(graphs.back());
+            for (const auto &[name, member] : ENCODED) {
+                const Tensor &part = branch->*member;
+                if (part.empty()) continue;
+                found.push_back({name, part.numel() / part.shape()[0], part.shape()[0]});
+            }
+        }
+        return json{{"encoding", encoding}, {"branches", branches}}.dump();
+    }
+
+    void tap(std::set<std::string> names, loom_sd_visitor visitor) override {
+        marks = {std::move(names), visitor};
+    }
+
     std::unique_ptr<loom_sd_conditioning> condition(const loom_sd_scene &scene) override {
         require_size(scene.width, scene.height);
+        const Stops stops = marks.stops();
         sd.diffusion_model->free_compute_buffer();
         const Override<std::shared_ptr<RNG>> mean(sd.rng, std::make_shared<NoNoise>());
         const Parameters params(scene);
@@ -350,7 +440,10 @@ public:
         const auto tap = std::make_shared<Tap>(*sd.diffusion_model);
         sd_cache_params_t no_cache;
         sd_cache_params_init(&no_cache);
-        sd.sample(tap, false, x, {}, branch, {}, {}, {}, {}, 0, given.guidance, 0, 0,
+        const SDCondition visited = marks.names.empty() ? SDCondition() : marks.visited(branch);
+        const SDCondition &text = marks.names.empty() ? branch : visited;
+        const Stops stops = marks.stops();
+        sd.sample(tap, false, x, {}, text, {}, {}, {}, {}, 0, given.guidance, 0, 0,
                   EULER_SAMPLE_METHOD, sd.is_flow_denoiser(), {sigma, 0}, -1, given.references,
                   false, {}, {}, 1, &no_cache);
         deliver(tap->output, output, count, "the denoiser");
@@ -425,6 +518,7 @@ private:
     void attach(const std::vector<std::shared_ptr<LoraModel>> &stack) {
         sd.diffusion_model->free_compute_buffer();
         sd.apply_loras(nullptr, 0);
+        attached = stack;
         const auto adapter = [&](bool (*belongs)(const std::string &)) {
             std::vector<std::shared_ptr<LoraModel>> concerned;
             for (const auto &lora : stack) {
@@ -447,15 +541,17 @@ private:
 
     std::vector<uint8_t> blank() { return std::vector<uint8_t>(3 * side() * side()); }
 
-    void rehearse_denoiser(const loom_sd_conditioning &conditioning) {
-        Tensor latent = sd.generate_init_latent(side(), side());
-        float scalings[2];
-        evaluate(conditioning, false, 0.5f, latent.data(), latent.numel(), latent.data(), scalings);
+    void rehearse_denoiser(const loom_sd_conditioning &conditioning, bool negative = false) {
+        const auto &given = static_cast<const Conditioning &>(conditioning);
+        Tensor latent = sd.generate_init_latent(given.width, given.height);
+        float *values = latent.data(), scalings[2];
+        evaluate(conditioning, negative, 0.5f, values, latent.numel(), values, scalings);
         sd.diffusion_model->free_compute_buffer();
     }
 
     // Takes a small picture through every component, which costs no arithmetic.
     void rehearse(std::function<void(ggml_cgraph *)> see = [](ggml_cgraph *) {}) {
+        const Override<Marks> untapped(marks, {});
         const Rehearsal rehearsal(std::move(see));
         const std::vector<uint8_t> black = blank();
         std::vector<float> image(black.size());
@@ -475,6 +571,8 @@ private:
 
     StableDiffusionGGML sd;
     sd_ctx_t context{&sd};
+    std::vector<std::shared_ptr<LoraModel>> attached;
+    Marks marks;
 };
 
 }  // namespace

@@ -10,7 +10,14 @@ import pytest
 from PIL import Image
 
 from logit_loom.cli import main
-from logit_loom.diffusion import ImageCheckpoint, ImagePlan, Lora, read_receipt
+from logit_loom.diffusion import (
+    ImageCheckpoint,
+    ImagePlan,
+    Lora,
+    ProgramBuilder,
+    ProgramReceipt,
+    read_receipt,
+)
 from logit_loom.testing import tiny_lora
 from tests.support.images import files, picture, plan_for, shared
 from xtask.environment import layers_for_loom
@@ -149,3 +156,30 @@ def test_the_probe(loom):
 )
 def test_a_checkout_installs_only_the_engine_that_a_command_needs(line, layers):
     assert layers_for_loom(line.split()) == layers
+
+
+def test_a_program(loom, tmp_path):
+    model, b = files("stable-diffusion")["path"], ProgramBuilder()
+    plan = plan_for("sd", steps=4)
+    out = b.generate(plan, source=b.input("photo"))
+    b.output("fox", out)
+    b.output("latent", out.latent)
+    b.build().save("fox.json")
+    Image.fromarray(picture()).save("photo.png")
+    run = "image", model, "--program", "fox.json", "--threads", 1
+    given = "--input", "photo=photo.png"
+    printed = loom(*run, *given, "-o", "out", "--receipt", "receipt.json")
+    assert printed.out == "out/fox.png\nout/latent.npy\n"
+    expected = shared("stable-diffusion").generate(plan, source=picture())
+    assert read_receipt("out/fox.png").pixels == expected.receipt.pixels
+    assert ProgramReceipt.load("receipt.json").finish == "complete"
+    for more, message in (
+        ((), "needs the image 'photo'"),
+        ((*given, "--seed", 1), "a program settles its seed"),
+        ((*given, "--budget", 0), "over the budget of 0"),
+        ((*given, "-o", "photo.png"), "-o is a folder"),
+        (("--input", "photo"), "takes NAME=FILE"),
+        (("--input", "photo=out/fox.png", "-o", "out"), "would replace a file that this run uses"),
+    ):
+        assert message in loom(*run, *more, status=2).err
+    assert not (tmp_path / "fox.png").exists()

@@ -1,6 +1,7 @@
 """The tiny image models, each written and loaded once for all the test folders."""
 
 import atexit
+import io
 import shutil
 import tempfile
 from collections import Counter
@@ -8,10 +9,12 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from logit_loom.diffusion import ImageLoom, ImagePlan
-from logit_loom.testing import tiny_flux2, tiny_pipeline
+from logit_loom.testing import tiny_flux2, tiny_lora, tiny_pipeline
 
+DATA = Path(__file__).parents[1] / "data"
 SOLVERS = ("euler", "euler_a", "dpmpp_2m")
 
 
@@ -43,6 +46,17 @@ def picture(width=32, height=16, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
 
 
+def png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+@cache
+def lora_for(kind):
+    layers = {"flux2": None, "krea2": {"transformer.transformer_blocks.0.attn.to_q": (32, 32)}}
+    return tiny_lora(scratch() / f"{kind}-style.safetensors", layers[kind])
+
+
 def same(one, other):
     """Bit for bit, the sign of a zero included."""
     return (one.latent.tobytes(), one.pixels.tobytes()) == (
@@ -57,11 +71,13 @@ class Spy:
     It shows no optional ability unless asked to.
     """
 
-    def __init__(self, kind, *, adaptable=False):
+    def __init__(self, kind, *, adaptable=False, tappable=False):
         backend = shared(kind).backend
         self.info, self.calls = backend.info, Counter()
         self.hook = lambda name, result: result
         names = "condition", "schedule", "noise", "evaluate", "encode", "decode"
+        if tappable:
+            self.sites, names = backend.sites, (*names, "count_rows", "tap", "rescale")
         for name in (*names, *["adapt"] * adaptable):
             setattr(self, name, self._watch(name, getattr(backend, name)))
 

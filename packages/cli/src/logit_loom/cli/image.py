@@ -14,6 +14,7 @@ from logit_loom.core.files import atomic_write, reading, require_writable
 from logit_loom.models import locate
 
 from .controls import scaled
+from .image_program import named_files, run_program, targets_of
 from .output import AsJson, Directory, note, progress, write, write_json
 from .run import INTERRUPTED, ctrl_c_cancels
 
@@ -52,8 +53,13 @@ def image(
     model: Annotated[str, typer.Argument(help="A model file, a diffusers folder or a profile.")],
     prompt: Annotated[str | None, typer.Argument(help="With --resume, another prompt.")] = None,
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="A .png, or raw .rgb or .rgba.")
-    ] = Path("out.png"),
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="A .png (default: out.png), or raw .rgb or .rgba. With --program, a folder.",
+        ),
+    ] = None,
     negative: Annotated[str | None, _option("Plan", "A negative prompt; needs --cfg.")] = None,
     width: Annotated[int | None, _option("Plan", "Default: the source's or the model's.")] = None,
     height: Annotated[int | None, _option("Plan", "Default: the source's or the model's.")] = None,
@@ -76,6 +82,13 @@ def image(
     stop_after: Annotated[int | None, _option("Checkpoints", "Save one, and stop.")] = None,
     resume: Annotated[Path | None, _option("Checkpoints", "Run its remaining steps.")] = None,
     noise: Annotated[float | None, _option("Checkpoints", "Renew this share of its noise.")] = None,
+    program: Annotated[Path | None, _option("Programs", "Run this JSON or TOML file.")] = None,
+    inputs: Annotated[
+        list[str] | None, _option("Programs", "Repeatable.", "--input", metavar="NAME=FILE")
+    ] = None,
+    budget: Annotated[
+        int | None, _option("Programs", "For its values. Default: 4,295.", metavar="MB", min=0)
+    ] = None,
     receipt: Annotated[Path | None, typer.Option(help="Save the receipt here too.")] = None,
     vae: Component = None,
     tae: Component = None,
@@ -101,7 +114,8 @@ def image(
     """Generate a picture. Ctrl-C ends it after the step, and leaves a checkpoint."""
     options = loading_options(locals())
     _require("diffusion")
-    from logit_loom.diffusion import ImageCheckpoint, ImagePlan
+    from logit_loom.diffusion import ImageCheckpoint, ImagePlan, ImageProgram
+    from logit_loom.diffusion.programs.running import require_inputs
 
     varying = _given(prompt=prompt, negative_prompt=negative, cfg=cfg, seed=seed)
     fixed = _given(
@@ -117,6 +131,21 @@ def image(
     )
     pictures = _given(source=source, mask=mask, references=references or None)
     request = _given(checkpoint_after=checkpoint_after, stop_after=stop_after, loras=_loras(loras))
+    if program:
+        others = varying | fixed | pictures | request | _given(resume=resume, noise=noise)
+        if name := next(iter(others), None):
+            raise InvalidInput(f"a program settles its {name}; leave that out with --program")
+        whole, files = ImageProgram.load(program), named_files(inputs or [])
+        require_inputs(whole, files)
+        path, targets = locate(model, directory), targets_of(whole, output or Path())
+        read = [path, program, *files.values(), *options.values()]
+        _require_targets([*targets.values(), receipt], read)
+        limits = {} if budget is None else {"budget": budget * 10**6}
+        run_program(lambda: _load(path, options), whole, files, targets, receipt, as_json, **limits)
+        return
+    if inputs or budget is not None:
+        raise InvalidInput("--input and --budget need --program")
+    output = output or Path("out.png")
     start: ImagePlan | ImageCheckpoint
     if resume:
         if name := next(iter(fixed | pictures), None):
@@ -131,8 +160,8 @@ def image(
     if output.suffix.lower() not in _FORMATS:
         raise InvalidInput(f"--output must end in {', '.join(_FORMATS)}, and is {output}")
     path = locate(model, directory)
-    read = [path, source, mask, resume, *(references or ()), *options.values()]
-    _require_targets([output, receipt], [*read, *(lora.path for lora in request.get("loras", ()))])
+    used = [path, source, mask, resume, *(references or ()), *options.values()]
+    _require_targets([output, receipt], [*used, *(lora.path for lora in request.get("loras", ()))])
 
     with _load(path, options) as loom, ctrl_c_cancels() as cancel:
         try:

@@ -93,10 +93,10 @@ class Edit(Steering, frozen=True):
     def check(self, topology: Topology) -> None:
         """Refuse a model that this edit does not fit."""
         for site in self.sites:
-            self._check_shape(site, topology.shape(site))
+            self.check_row(site, topology.shape(site))
 
-    def _check_shape(self, site: Site, shape: tuple[int, ...]) -> None:
-        pass
+    def check_row(self, site: Site, shape: tuple[int, ...]) -> None:
+        """Refuse a site whose rows have a shape that this edit does not fit."""
 
     def apply(self, rows: Hidden) -> None:
         """Edit rows in place. No row's result depends on the others."""
@@ -143,7 +143,7 @@ class Add(Edit, frozen=True, tag="add"):
             step: NDArray[np.float32] = self.vector.values * np.float32(self.scale)
         return step
 
-    def _check_shape(self, site: Site, shape: tuple[int, ...]) -> None:
+    def check_row(self, site: Site, shape: tuple[int, ...]) -> None:
         _require_row("the vector", self.vector.shape, site, shape)
 
     def apply(self, rows: Hidden) -> None:
@@ -173,7 +173,7 @@ class ProjectOut(Edit, frozen=True, tag="project-out"):
         direction: NDArray[np.float64] = self.direction.values.astype(np.float64).ravel()
         return direction / math.sqrt(np.square(direction).sum())
 
-    def _check_shape(self, site: Site, shape: tuple[int, ...]) -> None:
+    def check_row(self, site: Site, shape: tuple[int, ...]) -> None:
         _require_row("the direction", self.direction.shape, site, shape)
 
     def apply(self, rows: Hidden) -> None:
@@ -194,7 +194,7 @@ class Scale(Edit, frozen=True, tag="scale"):
         self._check("factor", _scale)
         self._check("indices", _indices)
 
-    def _check_shape(self, site: Site, shape: tuple[int, ...]) -> None:
+    def check_row(self, site: Site, shape: tuple[int, ...]) -> None:
         _require_indices(self.indices, site, shape)
 
     def apply(self, rows: Hidden) -> None:
@@ -226,7 +226,7 @@ class Replace(Edit, frozen=True, tag="replace"):
             return self._unscoped
         return self._with(positions="all", rows=self.rows.values[index : index + 1])
 
-    def _check_shape(self, site: Site, shape: tuple[int, ...]) -> None:
+    def check_row(self, site: Site, shape: tuple[int, ...]) -> None:
         _require_row("a row", self.rows.shape[1:], site, shape)
         _require_indices(self.indices, site, shape)
 

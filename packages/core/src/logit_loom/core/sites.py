@@ -9,7 +9,7 @@ from .digests import digest
 from .documents import Record
 from .errors import InvalidInput, Unsupported
 
-SiteKind: TypeAlias = Literal[
+TextKind: TypeAlias = Literal[
     "embedding",
     "attention_weights",
     "head_output",
@@ -39,11 +39,17 @@ final_norm         width               The input of the unembedding
 ================== =================== ===================================================
 """
 
+ImageKind: TypeAlias = Literal["text_encoder", "conditioning", "pooled_conditioning", "denoiser"]
+"""The output of a text encoder's block, what the encoders give, and that of a denoiser's block."""
+
+SiteKind: TypeAlias = Literal[TextKind, ImageKind]
+
+TEXT_KINDS: tuple[SiteKind, ...] = get_args(TextKind)
 KINDS: tuple[SiteKind, ...] = get_args(SiteKind)
 MAX_BLOCKS = 2**12
 MAX_SITES = MAX_BLOCKS * len(KINDS)
 
-_OUTSIDE_BLOCKS = ("embedding", "final_norm")
+_OUTSIDE_BLOCKS = ("embedding", "final_norm", "conditioning", "pooled_conditioning")
 
 
 class Site(Record, frozen=True, cache_hash=True):
@@ -145,10 +151,7 @@ class Topology(Record, frozen=True, dict=True):
     def shape(self, site: Site | str) -> tuple[int, ...]:
         """The shape of one position's row at a site."""
         if (shape := self._shapes.get(as_site(site))) is None:
-            present = ", ".join(_describe(group) for group in self.site_groups) or "none"
-            raise Unsupported(
-                f"this {self.architecture} model has no site {site}; its sites are: {present}"
-            )
+            raise no_such_site(self.architecture, site, self.site_groups)
         return shape
 
 
@@ -158,6 +161,11 @@ def group_sites(shapes: Iterable[tuple[Site, tuple[int, ...]]]) -> tuple[SiteGro
     for site, shape in sorted(shapes, key=lambda it: (KINDS.index(it[0].kind), it[0].block or 0)):
         groups.setdefault((site.kind, tuple(shape)), []).append(site.block)
     return tuple(SiteGroup(kind, tuple(blocks), shape) for (kind, shape), blocks in groups.items())
+
+
+def no_such_site(model: str, site: Site | str, groups: Iterable[SiteGroup]) -> Unsupported:
+    present = ", ".join(_describe(group) for group in groups) or "none"
+    return Unsupported(f"this {model} model has no site {site}; its sites are: {present}")
 
 
 def _describe(group: SiteGroup) -> str:

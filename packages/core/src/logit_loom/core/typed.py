@@ -3,14 +3,14 @@
 import codecs
 import json
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
 from . import checks
-from .errors import InvalidInput
+from .errors import Incompatible, InvalidInput
 from .files import StrPath, as_path, read_bytes
 
 MAX_TYPED_BYTES = 256 * 2**20
@@ -19,13 +19,16 @@ MAX_DEPTH = 128
 
 def read_text(path: StrPath, limit: int = MAX_TYPED_BYTES) -> str:
     """UTF-8, or UTF-16 with a byte-order mark. The mark is dropped."""
-    data = read_bytes(path, limit)
+    return decode_text(read_bytes(path, limit), str(path))
+
+
+def decode_text(data: bytes, name: str) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidInput(f"{path} is not UTF-8 at line {line}; save it as UTF-8") from None
+        raise InvalidInput(f"{name} is not UTF-8 at line {line}; save it as UTF-8") from None
 
 
 def read_table(path: StrPath) -> dict[str, Any]:
@@ -79,6 +82,21 @@ def convert(data: object, kind: Any, name: str) -> Any:
         raise InvalidInput(f"{name} is not valid: {error}".replace("`$.", "`")) from None
 
 
+def without_envelope(data: object, format: str, version: int, what: str) -> dict[str, Any]:
+    """The fields of a typed document, in which the format and the version may be left out."""
+    if not isinstance(data, Mapping):
+        raise InvalidInput(f"a {what} is an object, not {checks.show(data)}")
+    fields = dict(data)
+    if (stated := fields.pop("format", format)) != format:
+        raise InvalidInput(f"this is a {checks.show(stated)}, not a {format}")
+    if (stated := fields.pop("version", version)) != version:
+        raise Incompatible(
+            f"this {what} has version {checks.show(stated)} and this release reads version "
+            f"{version}; a newer file needs a newer Logit Loom"
+        )
+    return fields
+
+
 def _require_known(data: object, kind: inspect.Type, place: str) -> None:
     options = list(_options(kind))
     if isinstance(data, list):
@@ -86,6 +104,11 @@ def _require_known(data: object, kind: inspect.Type, place: str) -> None:
             if isinstance(option, inspect.VarTupleType):
                 for index, item in enumerate(data):
                     _require_known(item, option.item_type, f"{place}[{index}]")
+    if isinstance(data, dict):
+        for option in options:
+            if isinstance(option, inspect.DictType):
+                for key, item in data.items():
+                    _require_known(item, option.value_type, f"{place}.{key}")
     structs = [option for option in options if isinstance(option, inspect.StructType)]
     if not isinstance(data, dict) or not structs:
         return

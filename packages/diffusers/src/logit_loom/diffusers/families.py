@@ -11,6 +11,7 @@ from logit_loom.diffusion import ImageTopology, Schedule
 
 from .folder import Folder
 from .levels import SCHEDULES, Betas, flow_schedule
+from .tapping import Layout, Stack, blocks_of
 
 Embedding: TypeAlias = tuple[torch.Tensor, ...]
 
@@ -19,6 +20,8 @@ class Family(ABC):
     topology: ImageTopology
     denoiser: Any
     text_encoder: Any = None
+    layout = Layout()
+    """A UNet's blocks change the shape of what passes them, and so are not sites."""
 
     @abstractmethod
     def __init__(self, folder: Folder) -> None: ...
@@ -111,6 +114,11 @@ class StableDiffusion(PixelUnet):
             inpainting=inpainting,
             schedules=SCHEDULES,
         )
+        clip = self.text_encoder.config
+        rows, width = clip.max_position_embeddings, clip.hidden_size
+        self.layout = Layout(
+            Stack(blocks_of(self.text_encoder, "layers"), width, rows), (rows, width)
+        )
 
     def embed(self, prompt: str) -> Embedding:
         limit = self.text_encoder.config.max_position_embeddings
@@ -165,6 +173,18 @@ class Krea2(Family):
             size=1024,
             flow=True,
             schedules=SCHEDULES,
+        )
+        rows, template = self._TEXT_LENGTH, pipeline.prompt_template_encode_start_idx
+        read = blocks_of(self.text_encoder, "language_model.layers", max(taps))  # No later one is.
+        self.layout = Layout(
+            Stack(read, text.hidden_size, template + rows),
+            (rows, len(taps), text.hidden_size),
+            Stack(
+                blocks_of(self.denoiser, "transformer_blocks"),
+                config.num_attention_heads * config.attention_head_dim,
+                rows,
+                self.topology.multiple**2,
+            ),
         )
 
     def schedule(self, name: str | None, steps: int, width: int, height: int) -> Schedule:

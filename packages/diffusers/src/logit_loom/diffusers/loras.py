@@ -27,9 +27,12 @@ _ENCODER = ("text_encoder_", "text_encoder_text_model_", "lora_te_", "lora_te_te
 
 
 def attach(
-    family: Family, lora: Lora, on_removal: Callable[[Callable[[], None]], object]
+    family: Family,
+    lora: Lora,
+    scale: Callable[[], float],
+    on_removal: Callable[[Callable[[], None]], object],
 ) -> Applied:
-    """Hook every layer that the file has a pair of matrices for."""
+    """Hook every layer that the file has a pair of matrices for. Each call asks for ``scale``."""
     try:
         with reading(lora.path) as file, safe_open(file, "pt") as stored:
             tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
@@ -56,17 +59,17 @@ def attach(
                     f"{[*layer.weight.shape]}, and it has {[*up.shape]} by {[*down.shape]}"
                 )
             gain = float(group["alpha"]) / rank if "alpha" in group else _gain(settings, name, rank)
-            hook = _Hook(
-                down.reshape(rank, *layer.weight.shape[1:]), up.flatten(1), gain * lora.scale
-            )
+            hook = _Hook(down.reshape(rank, *layer.weight.shape[1:]), up.flatten(1), gain, scale)
             on_removal(layer.register_forward_hook(hook).remove)
             used += len(group)
     return Applied(len(tensors), used)
 
 
 class _Hook:
-    def __init__(self, down: torch.Tensor, up: torch.Tensor, scale: float) -> None:
-        self.down, self.up, self.scale = down, up, scale
+    def __init__(
+        self, down: torch.Tensor, up: torch.Tensor, gain: float, scale: Callable[[], float]
+    ) -> None:
+        self.down, self.up, self.gain, self.scale = down, up, gain, scale
 
     def __call__(
         self, layer: Any, inputs: tuple[torch.Tensor], output: torch.Tensor
@@ -77,7 +80,7 @@ class _Hook:
             geometry = layer.stride, layer.padding, layer.dilation
             narrow = functional.conv2d(inputs[0], self.down, None, *geometry)
             change = functional.conv2d(narrow, self.up[:, :, None, None])
-        return output + change * self.scale
+        return output + change * (self.gain * self.scale())
 
 
 def _layers(family: Family) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """A model on diffusers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import metadata
 from typing import Self
 
@@ -15,6 +16,7 @@ from logit_loom.core import (
     InvalidInput,
     LoomError,
     Placement,
+    Site,
     Unsupported,
     checks,
     digest,
@@ -28,13 +30,16 @@ from logit_loom.diffusion import (
     Lora,
     Scene,
     Schedule,
+    Visit,
 )
 from logit_loom.diffusion.backend import Branch, Shape, thread_count
+from logit_loom.diffusion.sites import BRANCHES, Tokens
 from logit_loom.diffusion.tensors import Pixels, Tensor, array_digest, check_pixels, tensor
 
 from .families import FAMILIES, Embedding, Family
 from .folder import Folder
 from .loras import attach
+from .tapping import Interrupted, Tap
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -76,6 +81,9 @@ class Diffusers:
     def __init__(self, family: Family, folder: Folder, threads: int) -> None:
         self._family: Family | None = family
         self._device, self._loras = folder.device, ExitStack()
+        self._scales: list[float] = []
+        self._tap: Tap | None = None
+        self.sites = family.layout.sites()
         libraries = [metadata.version(name) for name in ("torch", "transformers")]
         processor = torch.backends.cpu.get_cpu_capability()
         if folder.device.type == "cuda":
@@ -97,20 +105,45 @@ class Diffusers:
 
     def adapt(self, loras: Sequence[Lora]) -> list[Applied]:
         self._loras.close()
+        self._scales, scales = [], [lora.scale for lora in loras]
         with (
             self._running("a LoRA does not fit this model", InvalidInput) as family,
             ExitStack() as hooks,
         ):
-            applied = [attach(family, lora, hooks.callback) for lora in loras]
-            self._loras = hooks.pop_all()
+            applied = [
+                attach(family, lora, partial(scales.__getitem__, place), hooks.callback)
+                for place, lora in enumerate(loras)
+            ]
+            self._loras, self._scales = hooks.pop_all(), scales
         return applied
+
+    def rescale(self, scales: Sequence[float]) -> None:
+        if len(scales) != len(self._scales):
+            raise InvalidInput(f"there are {len(scales)} scales for {len(self._scales)} LoRAs")
+        self._scales[:] = [checks.number("a LoRA's scale", scale, -1e4, 1e4) for scale in scales]
+
+    def count_rows(self, scene: Scene) -> dict[tuple[Site, Branch, Tokens], int]:
+        branches = BRANCHES[: 1 + (scene.negative_prompt is not None)]
+        with self._running("cannot count the rows") as family:
+            found = family.layout.count_rows(scene.width * scene.height)
+            return {(site, b, tokens): rows for site, tokens, rows in found for b in branches}
+
+    def tap(self, sites: Mapping[Site, bool], visit: Visit | None) -> None:
+        self._untap()
+        if sites and visit:
+            with self._running("cannot tap the model") as family:
+                self._tap = Tap(family.layout, sites, visit)
 
     def condition(self, scene: Scene) -> Conditioning:
         with self._running("cannot encode the prompt") as family:
             beside = self._hole(family, scene) if family.topology.inpainting else ()
-            prompts = {"positive": scene.prompt, "negative": scene.negative_prompt}
-            wanted = {branch: text for branch, text in prompts.items() if text is not None}
-            return _Conditioning({b: (*family.embed(text), *beside) for b, text in wanted.items()})
+            branches: dict[str, Embedding] = {}
+            for branch, text in zip(BRANCHES, (scene.prompt, scene.negative_prompt), strict=True):
+                if self._tap:
+                    self._tap.branch = branch
+                if text is not None:
+                    branches[branch] = *family.embed(text), *beside
+            return _Conditioning(branches)
 
     def schedule(self, name: str | None, steps: int, width: int, height: int) -> Schedule:
         failure = f"the {name or 'default'} schedule of {steps} steps does not suit this model"
@@ -133,6 +166,9 @@ class Diffusers:
         branches = checks.instance("conditioning", conditioning, _Conditioning).branches
         embedding = branches[checks.one_of("branch", branch, branches)]
         with self._running("the denoiser did not run") as family:
+            if self._tap and embedding:
+                self._tap.branch = branch
+                embedding = self._tap.conditioning(embedding[0]), *embedding[1:]
             output, c_skip, c_out = family.evaluate(self._batch(latent), sigma, embedding)
             return Evaluation(_array(output[0]), c_skip, c_out)
 
@@ -146,7 +182,13 @@ class Diffusers:
 
     def close(self) -> None:
         self._loras.close()
+        self._untap()
         self._family = None
+
+    def _untap(self) -> None:
+        if self._tap:
+            self._tap.remove()
+        self._tap = None
 
     def _hole(self, family: Family, scene: Scene) -> Embedding:
         """What an inpainting UNet sees beside the latent: the mask, and all that it protects."""
@@ -173,6 +215,8 @@ class Diffusers:
         try:
             with _reporting(kind, failure), torch.inference_mode():
                 yield self._family
+        except Interrupted as carrier:
+            raise carrier.args[0] from carrier.args[0].__cause__
         finally:
             torch.set_num_threads(usual)
 

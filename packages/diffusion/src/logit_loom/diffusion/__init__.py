@@ -1,5 +1,6 @@
 """Image plans, checkpoints and receipts, the backend protocol, and the one image loop."""
 
+from .activations import Activations, AddVector, Capture, RemoveProjection, ScaleBlock, Transplant
 from .backend import (
     Adaptable,
     Applied,
@@ -9,6 +10,7 @@ from .backend import (
     ImageModelInfo,
     ImageTopology,
     Lora,
+    Rescalable,
     Scene,
 )
 from .checkpoints import ImageCheckpoint
@@ -17,36 +19,57 @@ from .interventions import Blend, ChannelBias, Scale
 from .loom import ImageLoom
 from .plans import ImagePlan
 from .png import read_receipt
+from .programs import Forecast, ImageProgram, LoraUse, ProgramBuilder, ProgramReceipt, ProgramResult
 from .projection import ProjectionManifest, project, verify_projection
 from .receipts import ImageReceipt
 from .replay import ImageReplay
 from .schedules import Schedule
 from .sheets import contact_sheet
+from .sites import ImageSite, Tappable, Visit
 from .stages import ImageStage, ImageStep
+from .worker import ImageJob, ImageWorker
 
 __all__ = [
+    "Activations",
     "Adaptable",
+    "AddVector",
     "Applied",
     "Blend",
+    "Capture",
     "ChannelBias",
     "Conditioning",
     "Evaluation",
+    "Forecast",
     "ImageCheckpoint",
     "ImageGeneration",
+    "ImageJob",
     "ImageLoom",
     "ImageModel",
     "ImageModelInfo",
     "ImagePlan",
+    "ImageProgram",
     "ImageReceipt",
     "ImageReplay",
+    "ImageSite",
     "ImageStage",
     "ImageStep",
     "ImageTopology",
+    "ImageWorker",
     "Lora",
+    "LoraUse",
+    "ProgramBuilder",
+    "ProgramReceipt",
+    "ProgramResult",
     "ProjectionManifest",
+    "RemoveProjection",
+    "Rescalable",
     "Scale",
+    "ScaleBlock",
     "Scene",
     "Schedule",
+    "Tappable",
+    "Transplant",
+    "Visit",
     "contact_sheet",
     "project",
     "read_receipt",

@@ -2,21 +2,21 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from logit_loom.core import (
     Incompatible,
     InvalidInput,
     LoomWarning,
-    Poisoned,
     Unsupported,
     checks,
     file_digest,
 )
 from logit_loom.core.files import StrPath
 
-from .backend import Adaptable, ImageModel, Lora
+from .backend import Adaptable, ImageModel, Lora, Rescalable, check_factors
 from .receipts import LoraRecord
+from .undoing import undo
 
 MAX_LORAS = 64
 
@@ -36,9 +36,41 @@ def match_loras(
         if record.sha256 not in files:
             raise Incompatible(f"the {what} needs the LoRA whose SHA-256 is {record.sha256}")
     for sha256, lora in given:
-        if not any(r.sha256 == sha256 and lora.scale in (1, r.scale) for r in wanted):
+        if not any(r.sha256 == sha256 and _agrees(lora, r) for r in wanted):
             raise Incompatible(f"the {what} was made without {lora.path} at scale {lora.scale:g}")
-    return tuple(Lora(files[record.sha256], record.scale) for record in wanted)
+    return tuple(Lora(files[r.sha256], r.scale, r.per_step) for r in wanted)
+
+
+def _agrees(lora: Lora, record: LoraRecord) -> bool:
+    return lora.scale in (1, record.scale) and lora.per_step in (None, record.per_step)
+
+
+def require_factors(
+    model: ImageModel, factors: Iterable[Sequence[float] | None], steps: int
+) -> None:
+    """Refuse a stack, given as each LoRA's ``per_step``, that this run cannot take."""
+    backend = model.info.identity.backend
+    for per_step in factors:
+        if not isinstance(model, Adaptable):
+            raise Unsupported(f"the backend {backend} takes no LoRAs")
+        if per_step is not None and not isinstance(model, Rescalable):
+            raise Unsupported(f"the backend {backend} cannot vary a LoRA's scale by step")
+        if per_step is not None and len(per_step) != steps:
+            raise InvalidInput(f"per_step has {len(per_step)} factors, and the run {steps} steps")
+
+
+@contextmanager
+def rescaled(model: ImageModel, loras: tuple[Lora, ...], step: int) -> Iterator[None]:
+    """The scales of one step, counted from 1, for as long as it is computed."""
+    if not any(lora.per_step for lora in loras):
+        yield
+        return
+    assert isinstance(model, Rescalable)
+    try:
+        model.rescale([it.scale * (it.per_step[step - 1] if it.per_step else 1) for it in loras])
+        yield
+    finally:
+        undo("the scales could not be put back", lambda: model.rescale([it.scale for it in loras]))
 
 
 @contextmanager
@@ -46,8 +78,7 @@ def adapted(model: ImageModel, loras: tuple[Lora, ...]) -> Iterator[tuple[LoraRe
     if not loras:
         yield ()
         return
-    if not isinstance(model, Adaptable):
-        raise Unsupported(f"the backend {model.info.identity.backend} takes no LoRAs")
+    assert isinstance(model, Adaptable)
     hashes = [file_digest(lora.path) for lora in loras]
     try:
         records = []
@@ -58,8 +89,9 @@ def adapted(model: ImageModel, loras: tuple[Lora, ...]) -> Iterator[tuple[LoraRe
             if used < tensors:
                 message = f"{tensors - used} of the {tensors} tensors of {lora.path} fit nothing"
                 warnings.warn(f"{message} in this {family} model", LoomWarning, stacklevel=2)
-            records.append(LoraRecord(sha256, lora.scale, used))
+            records.append(
+                LoraRecord(sha256, lora.scale, used, check_factors("per_step", lora.per_step))
+            )
         yield tuple(records)
     finally:
-        with suppress(Poisoned):  # The error that poisoned it is the one to tell.
-            model.adapt(())
+        undo("the LoRAs could not be taken off", lambda: model.adapt(()))

@@ -1,7 +1,7 @@
 """The image backend protocol: the primitives on which the loop builds everything else."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
@@ -9,7 +9,7 @@ from logit_loom.core import Identity, InvalidInput, Placement, checks
 from logit_loom.core.documents import Record
 from logit_loom.core.files import StrPath, as_path
 
-from .schedules import Schedule
+from .schedules import MAX_STEPS, Schedule
 from .tensors import MAX_SIDE, Pixels, Tensor, require_pixel_limit
 
 Branch: TypeAlias = Literal["positive", "negative"]
@@ -81,14 +81,24 @@ class ImageModelInfo(Record, frozen=True):
     """Whether the number of threads can change the bits."""
 
 
+def check_factors(name: str, value: Iterable[float] | None) -> tuple[float, ...] | None:
+    if value is None:
+        return None
+    given = checks.sequence(name, value, MAX_STEPS)
+    return tuple(checks.number(f"each of {name}", factor, -100, 100) for factor in given)
+
+
 @dataclass(frozen=True)
 class Lora:
     """A LoRA file, for one request."""
 
     path: StrPath
     scale: float = 1.0
+    per_step: Sequence[float] | None = None
+    """A factor on ``scale`` for each step. The text encoder and the VAE get ``scale`` itself."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "per_step", check_factors("per_step", self.per_step))
         object.__setattr__(self, "path", as_path(self.path).absolute())
         object.__setattr__(self, "scale", checks.number("a LoRA's scale", self.scale, -100, 100))
 
@@ -168,6 +178,14 @@ class Adaptable(Protocol):
 
     def adapt(self, loras: Sequence[Lora]) -> Sequence[Applied]:
         """Replace the stack. An empty one, like a failure, gives back the model's own bits."""
+
+
+@runtime_checkable
+class Rescalable(Protocol):
+    """A model whose LoRAs can change their scales between two steps."""
+
+    def rescale(self, scales: Sequence[float]) -> None:
+        """One for each LoRA of the stack. It gives the bits that ``adapt`` would with them."""
 
 
 def thread_count(threads: int | None) -> int:

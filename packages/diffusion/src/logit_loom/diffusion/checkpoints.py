@@ -6,12 +6,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from msgspec.structs import asdict, replace
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from logit_loom.core import Identity, Incompatible, InvalidInput, Placement, checks, digest
 from logit_loom.core.documents import Document
-from logit_loom.core.files import StrPath, atomic_write, reading
+from logit_loom.core.files import StrPath, atomic_write
+from logit_loom.core.tensorfiles import KEY, name_of, open_tensors, pack_tensors
 
 from .backend import Conditioning, Lora
 from .inputs import Inputs
@@ -22,7 +21,7 @@ from .tensors import Tensor, array_digest
 
 MAX_LEGS = 4096
 
-_HEADER, _PATHS, _CHECK = "logit-loom", "logit-loom.lora-paths", "logit-loom.text-digest"
+_PATHS, _CHECK = "logit-loom.lora-paths", "logit-loom.text-digest"
 
 
 class State(NamedTuple):
@@ -49,6 +48,8 @@ class Header(Document, frozen=True, kw_only=True):
     schedule: Schedule
     conditioning: str | None
     """None if the plan's prompts have not been encoded yet."""
+    encoder_edits: str | None = None
+    """The digest of what an activation program did to that encoding."""
     step: int
     lineage: tuple[Leg, ...]
     pending: int = 0
@@ -118,19 +119,8 @@ class ImageCheckpoint:
         ``noise``, from 0 to 1, renews that share of the latent's noise, drawn from ``seed``, and
         keeps the noise level as it is. ``seed`` also decides an ancestral solver's later noise.
         """
-        if self.step == self.total:
-            raise InvalidInput(f"all {self.total} steps are done; vary an earlier checkpoint")
-        if cfg == 1 and negative_prompt is None:
-            negative_prompt = ""
         changes = {"seed": seed, "prompt": prompt, "negative_prompt": negative_prompt, "cfg": cfg}
-        given: dict[str, Any] = {name: new for name, new in changes.items() if new is not None}
-        plan = ImagePlan(**asdict(self.plan) | given)
-        if plan.seed != self.plan.seed and not noise and plan.solver != "euler_a":
-            raise InvalidInput(
-                f"{plan.solver} draws no more noise, so a new seed alone would change nothing; "
-                "give noise= too, from 0 to 1"
-            )
-        return self._varied(plan, noise)
+        return self._varied(varied_plan(self.plan, self.step, self.total, noise, changes), noise)
 
     def _varied(self, plan: ImagePlan, noise: float) -> Self:
         was = self.plan
@@ -150,8 +140,8 @@ class ImageCheckpoint:
 
     def to_bytes(self) -> bytes:
         header, paths = self._header.to_json(), json.dumps([str(lora.path) for lora in self._loras])
-        metadata = {_HEADER: header, _PATHS: paths, _CHECK: _text_digest(header, paths)}
-        return save(arrays(self._state, self._inputs), metadata)
+        metadata = {KEY: header, _PATHS: paths, _CHECK: _text_digest(header, paths)}
+        return pack_tensors(arrays(self._state, self._inputs), metadata)
 
     def save(self, path: StrPath) -> None:
         """Write it beside ``path`` and rename, so that no failure can damage an older file."""
@@ -159,32 +149,42 @@ class ImageCheckpoint:
             temporary.write_bytes(self.to_bytes())
 
     @classmethod
-    def load(cls, path: StrPath) -> Self:
-        """Read a file and check every byte of it against its digests."""
-        try:
-            with reading(path) as file, safe_open(file, "np") as stored:
-                if _HEADER not in (metadata := stored.metadata() or {}):
-                    raise InvalidInput(f"{file} is a safetensors file, but not a checkpoint")
-                header, paths = Header.from_json(metadata[_HEADER]), metadata.get(_PATHS, "")
-                if metadata.get(_CHECK) != _text_digest(metadata[_HEADER], paths):
-                    raise Incompatible(f"{file} is damaged: its header does not match its digest")
-                found = {name: stored.get_tensor(name) for name in header.tensors}
+    def load(cls, path: StrPath | bytes) -> Self:
+        """Read a file, or its bytes, and check every byte of it against its digests."""
+        file = name_of(path)
+        with open_tensors(path, "checkpoint") as (metadata, get):
+            header, paths = Header.from_json(metadata[KEY]), metadata.get(_PATHS, "")
+            if metadata.get(_CHECK) != _text_digest(metadata[KEY], paths):
+                raise Incompatible(f"{file} is damaged: its header does not match its digest")
+            found = {name: get(name) for name in header.tensors}
             for name, array in found.items():
                 array.flags.writeable = False
                 if array_digest(array) != header.tensors[name]:
-                    raise Incompatible(f"{path} is damaged: its {name} does not match its digest")
+                    raise Incompatible(f"{file} is damaged: its {name} does not match its digest")
             state = State(header.step, found["latent"], found["denoised"], found.get("origin"))
             references = (found[f"reference.{n}"] for n in range(len(header.inputs.references)))
             inputs = Inputs(found.get("source"), found.get("mask"), tuple(references))
-            scales = (lora.scale for lora in header.inputs.loras)
-            loras = tuple(Lora(*pair) for pair in zip(json.loads(paths), scales, strict=True))
-        except InvalidInput:
-            raise
-        except (SafetensorError, TypeError, AttributeError, KeyError, ValueError) as error:
-            raise InvalidInput(
-                f"{path} is truncated, damaged or not a checkpoint: {error}"
-            ) from None
+            named = zip(json.loads(paths), header.inputs.loras, strict=False)  # It may name none.
+            loras = tuple(Lora(path, record.scale, record.per_step) for path, record in named)
         return cls(header, state, inputs, loras)
+
+
+def varied_plan(
+    was: ImagePlan, step: int, total: int, noise: float, changes: dict[str, Any]
+) -> ImagePlan:
+    """The plan for the steps after ``step``. A change of None is none."""
+    if step == total:
+        raise InvalidInput(f"all {total} steps are done; vary an earlier checkpoint")
+    given = {name: new for name, new in changes.items() if new is not None}
+    if given.get("cfg") == 1:
+        given.setdefault("negative_prompt", "")
+    plan = ImagePlan(**asdict(was) | given)
+    if plan.seed != was.seed and not noise and plan.solver != "euler_a":
+        raise InvalidInput(
+            f"{plan.solver} draws no more noise, so a new seed alone would change nothing; "
+            "give noise= too, from 0 to 1"
+        )
+    return plan
 
 
 def arrays(state: State, inputs: Inputs) -> dict[str, np.ndarray]:

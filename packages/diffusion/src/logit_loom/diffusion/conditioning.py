@@ -3,12 +3,21 @@
 from collections import deque
 from weakref import WeakValueDictionary
 
-from .backend import Conditioning, ImageModel, Scene
+from .backend import Conditioning, ImageModel, ImageTopology, Scene
 from .inputs import Inputs
 from .plans import ImagePlan
 from .receipts import InputRecord
 
 _RECENT = 4
+
+
+def scene_of(plan: ImagePlan, inputs: Inputs, topology: ImageTopology) -> Scene:
+    assert plan.width is not None
+    assert plan.height is not None
+    negative = plan.negative_prompt if plan.guided else None
+    settings = plan.width, plan.height, plan.distilled_guidance, inputs.references
+    seen = (inputs.source, inputs.mask) if topology.inpainting else (None, None)
+    return Scene(plan.prompt, negative, *settings, *seen)
 
 
 class Conditionings:
@@ -19,19 +28,12 @@ class Conditionings:
         self._alive: WeakValueDictionary[object, Conditioning] = WeakValueDictionary()
         self._recent: deque[Conditioning] = deque(maxlen=_RECENT)
 
-    def get(
-        self, plan: ImagePlan, inputs: Inputs, record: InputRecord
-    ) -> tuple[Conditioning, bool]:
-        """The plan's conditioning under the present LoRAs, and whether it had to be computed."""
-        assert plan.width is not None
-        assert plan.height is not None
-        negative = plan.negative_prompt if plan.guided else None
-        scene = Scene(plan.prompt, negative, plan.width, plan.height, plan.distilled_guidance)
-        key: tuple[object, ...] = scene, record.references, record.loras
-        scene = scene._replace(references=inputs.references)
+    def get(self, scene: Scene, record: InputRecord) -> tuple[Conditioning, bool]:
+        """The scene's conditioning under the present LoRAs, and whether it had to be computed."""
+        text = scene._replace(references=(), source=None, mask=None)
+        key: tuple[object, ...] = text, record.references, record.loras
         if self._model.info.topology.inpainting:
             key += record.source, record.mask
-            scene = scene._replace(source=inputs.source, mask=inputs.mask)
         known = self._alive.get(key)
         found = self._alive[key] = self._model.condition(scene) if known is None else known
         if not any(found is recent for recent in self._recent):

@@ -10,7 +10,9 @@ from logit_loom.core import checks
 from logit_loom.core.files import StrPath, atomic_write
 
 from . import png
+from .activations import Activations
 from .checkpoints import ImageCheckpoint
+from .pictures import pack
 from .receipts import Finish, ImageReceipt
 from .tensors import Pixels, Tensor
 
@@ -29,7 +31,10 @@ class ImageGeneration:
         checkpoints: dict[int, ImageCheckpoint],
         pixels: Pixels | None,
         preview: Callable[[], Pixels],
+        captures: dict[str, Activations],
     ) -> None:
+        self.captures = captures
+        """What each ``Capture`` kept, by its name."""
         self.receipt = receipt
         self.checkpoint = checkpoint
         """Where it ended."""
@@ -64,7 +69,7 @@ class ImageGeneration:
         """Packed rows from the top, with an alpha of 255; or a PNG that carries the receipt."""
         if checks.one_of("format", format, ("rgb8", "rgba8", "png")) == "png":
             return png.encode(self.pixels, self.receipt)
-        return Image.fromarray(self.pixels).convert(format[:-1].upper()).tobytes()
+        return pack(self.pixels, format)
 
     def save(self, path: StrPath) -> None:
         """Write the PNG."""

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from logit_loom.core import InvalidInput, LoomWarning, Unsupported, checks
 
 from . import pictures
-from .backend import ImageTopology
+from .backend import ImageModel, ImageTopology
 from .pictures import Picture
 from .plans import ImagePlan
 from .receipts import InputRecord
+from .schedules import Schedule
 from .tensors import Pixels, array_digest
 
 MAX_REFERENCES = 16
@@ -40,22 +41,39 @@ def read_inputs(
 ) -> Inputs:
     given = checks.sequence("references", references, MAX_REFERENCES)
     seen = tuple(pictures.read_rgb(f"reference {n}", picture) for n, picture in enumerate(given))
-    if source is None:
-        needing = {"a mask": mask, "strength": plan.strength, "outpaint": plan.outpaint}
-        for name, value in needing.items():
-            if value is not None:
-                raise InvalidInput(f"{name} needs a source picture")
-        return Inputs(references=seen)
-    canvas = pictures.read_rgb("the source", source)
+    canvas = None if source is None else pictures.read_rgb("the source", source)
     repaint = None if mask is None else pictures.read_mask("the mask", mask)
-    if repaint is not None and repaint.shape != canvas.shape[:2]:
-        raise InvalidInput(f"the mask is {_size(repaint)} and the source {_size(canvas)}")
-    if plan.outpaint:
+    require_source(plan, canvas, repaint)
+    if canvas is not None and plan.outpaint:
         canvas, repaint = pictures.extend(canvas, repaint, plan.outpaint)
     if repaint is not None and not repaint.any():
         message = "the mask protects every pixel: white repaints, and black or transparent protects"
         warnings.warn(message, LoomWarning, stacklevel=3)
     return Inputs(canvas, repaint, seen)
+
+
+def require_source(plan: ImagePlan, source: Pixels | None, mask: Pixels | None) -> None:
+    if source is None:
+        needing = {"a mask": mask, "strength": plan.strength, "outpaint": plan.outpaint}
+        for name, value in needing.items():
+            if value is not None:
+                raise InvalidInput(f"{name} needs a source picture")
+    elif mask is not None and mask.shape != source.shape[:2]:
+        raise InvalidInput(f"the mask is {_size(mask)} and the source {_size(source)}")
+
+
+def prepare(model: ImageModel, plan: ImagePlan, inputs: Inputs) -> tuple[ImagePlan, Schedule]:
+    """The checked and settled plan, and the steps that it makes. Only the pictures' sizes count."""
+    topology = model.info.topology
+    require_support(plan, inputs, topology)
+    plan = settle(plan, inputs, topology)
+    assert plan.width and plan.height and plan.steps  # noqa: PT018
+    topology.latent_shape(plan.width, plan.height)
+    if plan.sigmas:
+        schedule = Schedule(plan.sigmas)
+    else:
+        schedule = model.schedule(plan.schedule, plan.steps, plan.width, plan.height)
+    return plan, schedule if plan.strength is None else schedule.tail(plan.strength)
 
 
 def settle(plan: ImagePlan, inputs: Inputs, topology: ImageTopology) -> ImagePlan:

@@ -56,6 +56,22 @@ def extend(
     return _frozen(canvas), _frozen(np.pad(inside, widths, constant_values=255))
 
 
+def resize(pixels: Pixels, width: int, height: int) -> Pixels:
+    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.LANCZOS))
+
+
+def rectangle(width: int, height: int, box: tuple[int, int, int, int]) -> Pixels:
+    left, top, right, bottom = box
+    mask = np.zeros((height, width), np.uint8)
+    mask[top:bottom, left:right] = 255
+    return mask
+
+
+def pack(pixels: Pixels, format: str) -> bytes:
+    """As "rgb8" or "rgba8": rows from the top, with an alpha of 255."""
+    return Image.fromarray(pixels).convert(format[:-1].upper()).tobytes()
+
+
 def quantise(image: Tensor) -> Pixels:
     scaled = np.clip(image, 0, 1) * np.float32(255) + np.float32(0.5)
     return np.ascontiguousarray(scaled.astype(np.uint8).transpose(1, 2, 0))

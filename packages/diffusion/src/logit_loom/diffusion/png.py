@@ -3,23 +3,22 @@
 import io
 
 import numpy as np
-from msgspec.structs import replace
 from PIL import Image, PngImagePlugin
 
 from logit_loom.core import Incompatible, InvalidInput
 from logit_loom.core.files import StrPath
 
 from .pictures import opened
-from .receipts import ImageReceipt, Timings
+from .receipts import ImageReceipt
 from .tensors import Pixels, array_digest
 
 KEY = "logit-loom"
 
 
-def encode(pixels: Pixels, receipt: ImageReceipt) -> bytes:
-    """Timings are left out, so that the same run gives the same file."""
+def encode(pixels: Pixels, receipt: ImageReceipt | None) -> bytes:
     chunks, file = PngImagePlugin.PngInfo(), io.BytesIO()
-    chunks.add_itxt(KEY, replace(receipt, seconds=Timings()).to_json())
+    if receipt is not None:
+        chunks.add_itxt(KEY, receipt.untimed().to_json())
     Image.fromarray(pixels).save(file, "PNG", pnginfo=chunks)
     return file.getvalue()
 

@@ -1,10 +1,13 @@
 """The record of a picture. It says what ran, and never judges the result."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
+
+from msgspec.structs import replace
 
 from logit_loom.core import Identity, Placement, StageRecord, checks
 from logit_loom.core.documents import Document, Record
 
+from .activations.program import ActivationPlan, ActivationRecord
 from .plans import ImagePlan
 from .schedules import MAX_STEPS, Schedule
 
@@ -16,6 +19,7 @@ class LoraRecord(Record, frozen=True):
     scale: float
     tensors: int
     """How many of the file's tensors were put to use."""
+    per_step: tuple[float, ...] | None = None
 
 
 class InputRecord(Record, frozen=True):
@@ -38,6 +42,7 @@ class Leg(Record, frozen=True, kw_only=True):
     interventions: tuple[StageRecord, ...] = ()
     checkpoint: str | None = None
     """The digest of the checkpoint that it started from."""
+    activations: ActivationPlan | None = None
 
     def __post_init__(self) -> None:
         self._check("start", checks.integer, 0, MAX_STEPS)
@@ -82,11 +87,16 @@ class ImageReceipt(Document, frozen=True, kw_only=True):
     """Its runs of the denoiser."""
     interventions: tuple[StageRecord, ...] = ()
     observers: tuple[StageRecord, ...] = ()
+    activations: ActivationRecord | None = None
     finish: Finish
     latent: str
     pixels: str | None
     """None unless the run is complete."""
     seconds: Timings
+
+    def untimed(self) -> Self:
+        """Without its timings, so that the same run gives the same bytes."""
+        return replace(self, seconds=Timings())
 
     @property
     def legs(self) -> tuple[Leg, ...]:
@@ -97,5 +107,6 @@ class ImageReceipt(Document, frozen=True, kw_only=True):
             end=self.start + self.steps,
             interventions=self.interventions,
             checkpoint=self.checkpoint,
+            activations=self.activations.plan if self.activations else None,
         )
         return *self.lineage, own

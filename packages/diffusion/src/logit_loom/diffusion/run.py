@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -10,9 +11,12 @@ from PIL import Image
 from logit_loom.core import CancellationToken, Incompatible, InvalidInput, LoomError, checks
 
 from . import pictures
+from .activations.program import ActivationProgram
+from .activations.tapping import Tapping
+from .adapting import rescaled
 from .backend import Branch, Conditioning, Evaluation, ImageModel, Lora
 from .checkpoints import Header, ImageCheckpoint, State, arrays
-from .conditioning import Conditionings
+from .conditioning import Conditionings, scene_of
 from .generation import ImageGeneration
 from .inputs import Inputs
 from .plans import ImagePlan
@@ -45,8 +49,14 @@ class Controls(NamedTuple):
     checkpoint_after: frozenset[int] = frozenset()
     stop_after: int | None = None
     cancel: CancellationToken | None = None
+    activations: ActivationProgram | None = None
 
-    def require_steps(self, first: int, last: int) -> None:
+    @property
+    def encoder_edits(self) -> str | None:
+        return self.activations.encoder_edits if self.activations else None
+
+    def require_steps(self, first: int, last: int) -> range:
+        """The steps to run, counted from 1, after ``first`` of ``last`` are done."""
         if self.stop_after is not None:
             last = checks.integer("stop_after", self.stop_after, first, last)
         for step in self.checkpoint_after:
@@ -54,6 +64,7 @@ class Controls(NamedTuple):
                 raise InvalidInput(
                     f"checkpoint_after has {step}, and this run goes from step {first} to {last}"
                 )
+        return range(first + 1, last + 1)
 
 
 def check_controls(
@@ -62,6 +73,7 @@ def check_controls(
     checkpoint_after: Iterable[int],
     stop_after: int | None,
     cancel: CancellationToken | None,
+    activations: ActivationProgram | None = None,
 ) -> Controls:
     steps = checks.sequence("checkpoint_after", checkpoint_after, MAX_STEPS + 1)
     return Controls(
@@ -70,6 +82,7 @@ def check_controls(
         frozenset(checks.integer("a checkpoint's step", step, 0, MAX_STEPS) for step in steps),
         stop_after,
         None if cancel is None else checks.instance("cancel", cancel, CancellationToken),
+        activations,
     )
 
 
@@ -102,6 +115,11 @@ class Run:
         self._evaluations = 0
         self._seconds = {"condition": 0.0, "decode": 0.0}
         self._step_seconds: list[float] = []
+        self._scene = scene_of(job.plan, job.inputs, model.info.topology)
+        self._steps = controls.require_steps(state.step, job.schedule.steps)
+        self._tapping = controls.activations and Tapping(
+            model, controls.activations, self._scene, self._steps, job.schedule.steps
+        )
 
     def finish(self, conditionings: Conditionings, began: float) -> ImageGeneration:
         """Run to the end or to a stop. A failure carries the run so far as ``partial``."""
@@ -116,15 +134,15 @@ class Run:
 
     def _loop(self, conditionings: Conditionings) -> tuple[Finish, Pixels | None]:
         job, controls, total = self._job, self._controls, self._job.schedule.steps
-        end = total if controls.stop_after is None else controls.stop_after
-        mask = job.inputs.mask
+        end, mask = self._steps.stop - 1, job.inputs.mask
         cells = None if mask is None else pictures.latent_mask(mask, self._downscale)
         if self._state.step < end and not self._cancelled:
             self._condition(conditionings)
         self._keep()
         while self._state.step < end and not self._stopping and not self._cancelled:
-            began = time.perf_counter()
-            state = advance(self._model, self._evaluate, job.plan, job.schedule, cells, self._state)
+            began, state = time.perf_counter(), self._state
+            with rescaled(self._model, job.loras, state.step + 1), self._tapped(state.step + 1):
+                state = advance(self._model, self._evaluate, job.plan, job.schedule, cells, state)
             latent = intervene(controls.interventions, self._view(state))
             self._state = state._replace(latent=latent)
             self._step_seconds.append(time.perf_counter() - began)
@@ -149,7 +167,11 @@ class Run:
 
     def _condition(self, conditionings: Conditionings) -> None:
         job, began = self._job, time.perf_counter()
-        conditioning, fresh = conditionings.get(job.plan, job.inputs, job.record)
+        if self._tapping and self._tapping.is_due(0):  # A kept encoding would pass no site.
+            with self._tapped(0):
+                conditioning, fresh = self._model.condition(self._scene), True
+        else:
+            conditioning, fresh = conditionings.get(self._scene, job.record)
         if job.conditioning not in (None, conditioning.digest):
             raise Incompatible(
                 "the prompt encodes to other bits here than where the checkpoint was made; resume "
@@ -157,6 +179,9 @@ class Run:
             )
         self._conditioning = conditioning
         self._seconds["condition"] = time.perf_counter() - began if fresh else 0.0
+
+    def _tapped(self, step: int) -> AbstractContextManager[None]:
+        return self._tapping.during(step) if self._tapping else nullcontext()
 
     def _evaluate(self, latent: Tensor, sigma: float, branch: Branch) -> Evaluation:
         assert self._conditioning is not None
@@ -183,6 +208,7 @@ class Run:
             end=self._state.step,
             interventions=tuple(stage.record(ran) for stage in self._controls.interventions),
             checkpoint=job.checkpoint,
+            activations=self._controls.activations.plan if self._controls.activations else None,
         )
 
     def _checkpoint(self) -> ImageCheckpoint:
@@ -200,6 +226,7 @@ class Run:
             inputs=job.record,
             schedule=job.schedule,
             conditioning=conditioning.digest if conditioning else job.conditioning,
+            encoder_edits=self._controls.encoder_edits,
             step=state.step,
             lineage=(*job.lineage, self._leg()),
             tensors={name: array_digest(a) for name, a in arrays(state, job.inputs).items()},
@@ -209,6 +236,7 @@ class Run:
     def _result(self, finish: Finish, pixels: Pixels | None, began: float) -> ImageGeneration:
         job, last = self._job, self._checkpoint()
         header, ran = last._header, self._state.step - self._start
+        tapped, captures = self._tapping.result(self._state.step) if self._tapping else (None, {})
         receipt = ImageReceipt(
             identity=header.identity,
             components=header.components,
@@ -227,6 +255,7 @@ class Run:
                 stage.record(ran, stopped=place in self._stopping)
                 for place, stage in enumerate(self._controls.observers)
             ),
+            activations=tapped,
             finish=finish,
             latent=header.tensors["latent"],
             pixels=None if pixels is None else array_digest(pixels),
@@ -235,4 +264,4 @@ class Run:
             ),
         )
         unfinished = partial(self._render_later, self._state.denoised, job.inputs)
-        return ImageGeneration(receipt, last, self._checkpoints, pixels, unfinished)
+        return ImageGeneration(receipt, last, self._checkpoints, pixels, unfinished, captures)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from logit_loom.core import Allocation, GgufHeader, ModelInfo, Row, Site
-from logit_loom.core.sites import KINDS, MAX_BLOCKS
+from logit_loom.core.sites import MAX_BLOCKS, TEXT_KINDS
 
 from .batch import Batch
 from .engine import Handle, api
@@ -60,7 +60,7 @@ def survey(model: Handle, info: ModelInfo, header: GgufHeader) -> list[Found]:
 def _sites(finder: Finder, info: ModelInfo, header: GgufHeader) -> Iterator[Found]:
     # These models rotate the input of a projection, so it is not in the basis of heads or neurons.
     rotated = any(key.startswith("prism.hadamard") for key in header)
-    for kind in KINDS:
+    for kind in TEXT_KINDS:
         outside = kind in ("embedding", "final_norm")
         for block in [None] if outside else range(info.topology.blocks):
             node = finder.find(site := Site(kind, block))

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 from logit_loom.core import (
     Add,
     ControlVector,
-    Incompatible,
     InvalidInput,
     Lora,
     ProjectOut,
@@ -29,7 +28,7 @@ from logit_loom.core.edits import Apply, PositionsField, SitesField, Steering
 from logit_loom.core.files import StrPath, as_path
 from logit_loom.core.positions import as_scope
 from logit_loom.core.sites import as_sites
-from logit_loom.core.typed import convert, parse_table, read_table
+from logit_loom.core.typed import convert, parse_table, read_table, without_envelope
 from logit_loom.transforms.biases import READY_MADE
 from logit_loom.transforms.stages import MAX_STAGES, ReadyMade
 from logit_loom.transforms.stops import Stops
@@ -193,16 +192,7 @@ class TextPlan(Document, frozen=True, kw_only=True):
     @classmethod
     def from_dict(cls, data: Mapping[str, Any], *, folder: StrPath | None = None) -> Self:
         """Check typed data. Paths count from ``folder``; with none, a plan may name no file."""
-        if not isinstance(data, Mapping):
-            raise InvalidInput(f"a plan is an object, not {checks.show(data)}")
-        fields = _copy(data, 0)
-        if (stated := fields.pop("format", cls.FORMAT)) != cls.FORMAT:
-            raise InvalidInput(f"this is a {checks.show(stated)}, not a {cls.FORMAT}")
-        if (version := fields.pop("version", cls.VERSION)) != cls.VERSION:
-            raise Incompatible(
-                f"this plan has version {checks.show(version)} and this release reads version "
-                f"{cls.VERSION}; a newer file needs a newer Logit Loom"
-            )
+        fields = _copy(without_envelope(data, cls.FORMAT, cls.VERSION, "plan"), 0)
         for holder, key in _files(fields):
             if folder is None:
                 raise InvalidInput(

@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from logit_loom.core import (
     Identity,
     InvalidInput,
     Placement,
+    Site,
     Unsupported,
     checks,
     digest,
@@ -29,14 +31,17 @@ from logit_loom.diffusion import (
     Evaluation,
     ImageModelInfo,
     ImagePlan,
+    ImageSite,
     ImageTopology,
     Lora,
     Scene,
     Schedule,
+    Visit,
 )
 from logit_loom.diffusion.backend import Branch, Shape, thread_count
 from logit_loom.diffusion.plans import MAX_SEED
 from logit_loom.diffusion.schedules import MAX_SIGMA, MAX_STEPS
+from logit_loom.diffusion.sites import Tokens
 from logit_loom.diffusion.tensors import Pixels, Tensor, tensor
 
 from . import pin
@@ -44,9 +49,12 @@ from .arguments import Arguments
 from .components import gather, require_weights
 from .library import UnknownFamily, library
 from .probing import probe
+from .sites import Mark, SiteMap, Survey
+from .tapping import Tap
 from .trial import require_survival
 
 _SAMPLERS = {"euler": "euler", "euler_a": "euler_a", "dpmpp_2m": "dpm++2m"}
+_UNENCODABLE = "cannot encode the prompt (is it very long, or a weight like (word:1.2) malformed?)"
 
 
 class _Conditioning:
@@ -106,6 +114,7 @@ class Sdcpp:
             roles = ", ".join(build.roles)
             raise InvalidInput(f"{error}. Give a separate component as one of {roles}") from None
         self._handle = ffi.gc(opened[0], lib.loom_sd_close)
+        self._tap: Tap | None = None
         facts = json.loads(self._library.json("topology", "cannot read the model", self._handle))
         self.info = ImageModelInfo(
             Identity(
@@ -132,12 +141,28 @@ class Sdcpp:
         self._call("adapt", f"the LoRA {names} does not fit this model", stack, len(loras))
         return [Applied(lora.tensors, lora.applied) for lora in stack]
 
+    def rescale(self, scales: Sequence[float]) -> None:
+        checked = [checks.number("a LoRA's scale", scale, -1e4, 1e4) for scale in scales]
+        self._call("rescale", "cannot change the LoRAs' scales", checked, len(checked))
+
+    @cached_property
+    def sites(self) -> tuple[ImageSite, ...]:
+        return self._site_map.sites
+
+    def count_rows(self, scene: Scene) -> dict[tuple[Site, Branch, Tokens], int]:
+        return dict(self._site_map.count_rows(self._survey(scene), scene.width * scene.height))
+
+    def tap(self, sites: Mapping[Site, bool], visit: Visit | None) -> None:
+        held, null = Arguments(), self._library.ffi.NULL
+        tap = Tap(self._site_map.streams, sites, visit) if sites and visit else None
+        marks = [held.text(mark) for mark in tap.marks] if tap else []
+        self._call("tap", "cannot tap the model", marks, len(marks), tap.callback if tap else null)
+        self._tap = tap
+
     def condition(self, scene: Scene) -> Conditioning:
         held, made = Arguments(), self._library.ffi.new("loom_sd_conditioning **")
-        failure = (
-            "cannot encode the prompt (is it very long, or a weight like (word:1.2) malformed?)"
-        )
-        self._call("condition", failure, held.scene(scene, self.info.topology), made)
+        with self._tapped(None, 0):
+            self._call("condition", _UNENCODABLE, held.scene(scene, self.info.topology), made)
         return _Conditioning(made[0])
 
     def schedule(self, name: str | None, steps: int, width: int, height: int) -> Schedule:
@@ -170,9 +195,7 @@ class Sdcpp:
     ) -> Evaluation:
         held, latent = Arguments(), tensor("the latent", latent)
         output, scalings = np.empty_like(latent), np.empty(2, np.float32)
-        self._call(
-            "evaluate",
-            "the denoiser did not run",
+        arguments = (
             checks.instance("conditioning", conditioning, _Conditioning).handle,
             checks.one_of("branch", branch, ("positive", "negative")) == "negative",
             checks.number("sigma", sigma, 0, MAX_SIGMA),
@@ -181,6 +204,8 @@ class Sdcpp:
             held.floats(output),
             held.floats(scalings),
         )
+        with self._tapped(branch, latent[0].size * self.info.topology.downscale**2):
+            self._call("evaluate", "the denoiser did not run", *arguments)
         return Evaluation(output, *scalings.tolist())
 
     def encode(self, pixels: Pixels) -> Tensor:
@@ -215,8 +240,8 @@ class Sdcpp:
         """
         if not (plan.width and plan.height and plan.steps) or plan.seed is None:
             raise InvalidInput("generate_upstream needs a plan with a size, steps and a seed")
-        if plan.sigmas or plan.outpaint:
-            raise Unsupported("generate_upstream takes neither sigmas nor outpaint")
+        if plan.sigmas or plan.outpaint or any(lora.per_step for lora in loras):
+            raise Unsupported("generate_upstream takes no sigmas, outpaint or per_step")
         held, topology, size = Arguments(), self.info.topology, (plan.width, plan.height)
         scene = Scene(plan.prompt, plan.negative_prompt, *size, plan.distilled_guidance)
         scene = scene._replace(references=tuple(references), source=source, mask=mask)
@@ -246,6 +271,19 @@ class Sdcpp:
             if self._handle is not None:
                 self._library.ffi.release(self._handle)
                 self._handle = None
+
+    @cached_property
+    def _site_map(self) -> SiteMap:
+        return SiteMap(self.info.topology, self._survey)
+
+    def _survey(self, scene: Scene) -> Survey:
+        held, answer = Arguments(), self._library.ffi.new("const char **")
+        self._call("survey", _UNENCODABLE, held.scene(scene, self.info.topology), answer)
+        found = json.loads(self._library.text(answer[0]))
+        return Survey(*([[Mark(*m) for m in marks] for marks in found[f]] for f in Survey._fields))
+
+    def _tapped(self, branch: Branch | None, pixels: int) -> AbstractContextManager[None]:
+        return self._tap.over(branch, pixels) if self._tap else nullcontext()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

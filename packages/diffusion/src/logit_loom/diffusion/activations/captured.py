@@ -1,0 +1,191 @@
+"""Captured rows: what a capture gives, and a transplant takes."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from logit_loom.core import InvalidInput, Site, Statistics, checks
+from logit_loom.core.documents import Record
+from logit_loom.core.files import StrPath
+from logit_loom.core.sites import as_site
+from logit_loom.core.tensorfiles import (
+    KEY,
+    TensorHeader,
+    load_tensors,
+    name_of,
+    pack_tensors,
+    save_tensors,
+    tensor_digests,
+)
+
+from ..backend import Branch
+from ..sites import Rows, Tokens
+from ..tensors import array_digest
+from .operations import Keep
+
+_MOMENTS = "mean", "squares", "minimum", "maximum"
+
+
+class Place(NamedTuple):
+    """One visit of a run. A text encoder's step is 0."""
+
+    site: Site
+    step: int
+    branch: Branch
+    tokens: Tokens
+
+    def __str__(self) -> str:
+        return f"the {self.tokens} tokens of {self.site} at step {self.step}, {self.branch} branch"
+
+
+def reduce(keep: Keep, rows: Rows) -> Any:
+    if keep == "statistics":
+        return Statistics.empty(rows.shape[1:]).including(rows)
+    if keep == "digest":
+        return array_digest(rows)
+    kept = rows.copy()
+    kept.flags.writeable = False
+    return kept
+
+
+def bytes_kept(keep: Keep, shape: tuple[int, ...]) -> int:
+    """What ``reduce`` makes of rows of this shape."""
+    if keep == "statistics":
+        return 8 * len(_MOMENTS) * math.prod(shape[1:])
+    return 64 if keep == "digest" else 4 * math.prod(shape)
+
+
+class _Entry(Record, frozen=True):
+    site: Site
+    step: int
+    branch: Branch
+    tokens: Tokens
+    count: int = 0
+    """The rows behind its statistics."""
+    digest: str = ""
+
+
+class _Header(TensorHeader, frozen=True, kw_only=True):
+    FORMAT = "logit-loom/image-activations"
+
+    keep: Keep
+    positions: tuple[int, ...] | None = None
+    entries: tuple[_Entry, ...]
+
+
+class Activations(Mapping[Place, Any]):
+    """One capture, by (site, step, branch, tokens). It never changes.
+
+    Each value is read-only float32 rows, a ``Statistics`` or a digest, as ``keep`` says.
+    """
+
+    def __init__(
+        self, values: Mapping[Place, Any], keep: Keep, positions: tuple[int, ...] | None
+    ) -> None:
+        self._values, self.keep = dict(values), keep
+        self.positions = positions
+        """Which rows these are, if not all."""
+
+    def __getitem__(self, place: Place) -> Any:
+        return self._values[place]
+
+    def __iter__(self) -> Iterator[Place]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"Activations({self.keep} of {len(self)} visits)"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Activations) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def at(
+        self,
+        site: Site | str | None = None,
+        *,
+        step: int | None = None,
+        branch: Branch | None = None,
+        tokens: Tokens | None = None,
+    ) -> Any:
+        """The value of one visit. Leave out whatever the capture has only one of."""
+        asked = None if site is None else as_site(site), step, branch, tokens
+        found = [p for p in self if all(a in (None, b) for a, b in zip(asked, p, strict=True))]
+        if len(found) == 1:
+            return self[found[0]]
+        choices = {
+            field: list(dict.fromkeys(map(str, column)))
+            for field, *column in zip(Place._fields, *(found or self), strict=True)
+        }
+        listed = "; ".join(f"{field} {checks.show(known)}" for field, known in choices.items())
+        raise InvalidInput(f"{len(found)} visits match, not one; the capture has {listed}")
+
+    @cached_property
+    def digest(self) -> str:
+        return self._stored()[0].digest
+
+    @property
+    def nbytes(self) -> int:
+        if self.keep == "digest":
+            return sum(map(len, self.values()))
+        return sum(array.nbytes for array in self._arrays().values())
+
+    def to_bytes(self) -> bytes:
+        header, arrays = self._stored()
+        return pack_tensors(arrays, {KEY: header.to_json()})
+
+    def save(self, path: StrPath) -> None:
+        """Write a safetensors file."""
+        save_tensors(path, *self._stored())
+
+    @classmethod
+    def load(cls, source: StrPath | bytes) -> Self:
+        """Read a file, or its bytes, and check it against its digests."""
+        header, arrays = load_tensors(source, _Header)
+        values: dict[Place, Any] = {}
+        for array in arrays.values():
+            array.flags.writeable = False
+        try:
+            for n, entry in enumerate(header.entries):
+                place = Place(entry.site, entry.step, entry.branch, entry.tokens)
+                if header.keep == "statistics":
+                    values[place] = Statistics(entry.count, *(arrays[f"{n}.{m}"] for m in _MOMENTS))
+                else:
+                    values[place] = entry.digest if header.keep == "digest" else arrays[str(n)]
+        except KeyError as error:
+            raise InvalidInput(f"{name_of(source)} lacks its tensor {error}") from None
+        if header.keep == "rows" and any(a.dtype != np.float32 for a in values.values()):
+            raise InvalidInput(f"the rows in {name_of(source)} are not float32")
+        return cls(values, header.keep, header.positions)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        if self.keep == "statistics":
+            return {
+                f"{n}.{m}": getattr(s, m) for n, s in enumerate(self.values()) for m in _MOMENTS
+            }
+        return {} if self.keep == "digest" else {str(n): a for n, a in enumerate(self.values())}
+
+    def _stored(self) -> tuple[_Header, dict[str, np.ndarray]]:
+        entries = tuple(
+            _Entry(
+                *place,
+                count=value.count if self.keep == "statistics" else 0,
+                digest=value if self.keep == "digest" else "",
+            )
+            for place, value in self.items()
+        )
+        arrays = self._arrays()
+        header = _Header(
+            keep=self.keep,
+            positions=self.positions,
+            entries=entries,
+            tensors=tensor_digests(arrays),
+        )
+        return header, arrays

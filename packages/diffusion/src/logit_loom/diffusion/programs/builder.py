@@ -1,0 +1,169 @@
+"""Writing a program as ordinary calls."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, TypeAlias
+
+from logit_loom.core import InvalidInput
+
+from ..activations.operations import OperationLike
+from ..plans import ImagePlan
+from .program import Export, Format, ImageProgram, Namespace
+from .stages import (
+    AnyStage,
+    Decode,
+    Encode,
+    Generate,
+    InputType,
+    LoraUse,
+    MaskBlend,
+    Rectangle,
+    Resize,
+    Resume,
+)
+
+
+@dataclass(frozen=True)
+class Generated:
+    """The names of what a run of the loop makes. On its own, it stands for the picture."""
+
+    image: str
+
+    @property
+    def latent(self) -> str:
+        return f"{self.image}.latent"
+
+    @property
+    def checkpoint(self) -> str:
+        """Where the run ended."""
+        return f"{self.image}.checkpoint"
+
+    @property
+    def receipt(self) -> str:
+        return f"{self.image}.receipt"
+
+    def after(self, step: int) -> str:
+        """One of ``checkpoint_after``."""
+        return f"{self.image}.after.{step}"
+
+    def captured(self, name: str = "rows") -> str:
+        return f"{self.image}.captured.{name}"
+
+
+Value: TypeAlias = str | Generated
+
+
+class ProgramBuilder:
+    """Each call adds a stage, checks its types at once, and gives the name of what it makes."""
+
+    def __init__(self) -> None:
+        self._names = Namespace()
+        self._inputs: dict[str, InputType] = {}
+        self._stages: list[AnyStage] = []
+        self._outputs: dict[str, Export | str] = {}
+
+    def input(self, name: str, type: InputType = "image") -> str:
+        """A value that is given when the program runs."""
+        self._names.declare(name, type)
+        self._inputs[name] = type
+        return name
+
+    def generate(
+        self,
+        plan: ImagePlan,
+        *,
+        source: Value | None = None,
+        mask: str | None = None,
+        references: Iterable[Value] = (),
+        loras: Iterable[LoraUse | str] = (),
+        activations: Iterable[OperationLike] = (),
+        checkpoint_after: Iterable[int] = (),
+        stop_after: int | None = None,
+        name: str | None = None,
+    ) -> Generated:
+        """As ``ImageLoom.generate``. An operation's donor is a value, such as ``a.captured()``."""
+        made = self._add(
+            Generate,
+            name,
+            plan=plan,
+            source=source,
+            mask=mask,
+            references=references if isinstance(references, Value) else map(_name, references),
+            loras=loras,
+            activations=activations,
+            checkpoint_after=checkpoint_after,
+            stop_after=stop_after,
+        )
+        return Generated(made)
+
+    def resume(
+        self,
+        checkpoint: str,
+        *,
+        seed: int | None = None,
+        noise: float = 0.0,
+        prompt: str | None = None,
+        negative_prompt: str | None = None,
+        cfg: float | None = None,
+        activations: Iterable[OperationLike] = (),
+        checkpoint_after: Iterable[int] = (),
+        stop_after: int | None = None,
+        name: str | None = None,
+    ) -> Generated:
+        """As ``ImageLoom.resume``, after ``vary`` if any of its arguments is given."""
+        made = self._add(
+            Resume,
+            name,
+            checkpoint=checkpoint,
+            seed=seed,
+            noise=noise,
+            prompt=prompt,
+            negative_prompt=negative_prompt,
+            cfg=cfg,
+            activations=activations,
+            checkpoint_after=checkpoint_after,
+            stop_after=stop_after,
+        )
+        return Generated(made)
+
+    def encode(self, image: Value, *, name: str | None = None) -> str:
+        return self._add(Encode, name, image=image)
+
+    def decode(self, latent: str, *, name: str | None = None) -> str:
+        return self._add(Decode, name, latent=latent)
+
+    def blend(self, under: Value, over: Value, mask: str, *, name: str | None = None) -> str:
+        """``over`` where the mask is white and ``under`` where it is black, rounded to nearest."""
+        return self._add(MaskBlend, name, under=under, over=over, mask=mask)
+
+    def resize(self, picture: Value, width: int, height: int, *, name: str | None = None) -> str:
+        return self._add(Resize, name, picture=picture, width=width, height=height)
+
+    def rectangle(
+        self, width: int, height: int, box: tuple[int, int, int, int], *, name: str | None = None
+    ) -> str:
+        """A mask that is white from (left, top) up to (right, bottom)."""
+        return self._add(Rectangle, name, width=width, height=height, box=box)
+
+    def output(self, name: str, value: Value, format: Format | None = None) -> None:
+        """Publish a value. A picture is a PNG unless ``format`` is "rgb8" or "rgba8"."""
+        export = self._names.export(name, Export(_name(value), format))
+        if self._outputs.setdefault(name, export) is not export:
+            raise InvalidInput(f"there is an output named {name!r} already")
+
+    def build(self) -> ImageProgram:
+        return ImageProgram(inputs=self._inputs, stages=tuple(self._stages), outputs=self._outputs)
+
+    def _add(self, kind: type[AnyStage], name: str | None, **fields: Any) -> str:
+        if name is None:
+            numbered = (f"{kind.__struct_config__.tag}{n}" for n in count(len(self._stages) + 1))
+            name = next(free for free in numbered if free not in self._names)
+        stage = kind(name=name, **{field: _name(value) for field, value in fields.items()})
+        self._names.enter(stage)
+        self._stages.append(stage)
+        return name
+
+
+def _name(value: Any) -> Any:
+    return value.image if isinstance(value, Generated) else value

@@ -1,0 +1,225 @@
+"""Running a program's stages, each by the call that one would make by hand."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+
+from logit_loom.core import CancellationToken, Cancelled, InvalidInput, checks
+
+from .. import pictures
+from ..activations.program import donor_names
+from ..backend import Lora
+from ..generation import ImageGeneration
+from ..receipts import ImageReceipt
+from ..stages import ImageStep
+from .forecast import Forecaster
+from .program import ImageProgram, blaming
+from .receipts import ProgramReceipt, StageReceipt
+from .stages import (
+    AnyStage,
+    Decode,
+    Encode,
+    Generate,
+    MaskBlend,
+    Rectangle,
+    Resize,
+    Resume,
+)
+from .values import LoraFile, bare, bytes_held, read_value, value_digest, write_value
+
+if TYPE_CHECKING:
+    from ..loom import ImageLoom
+
+Progress: TypeAlias = Callable[[str, int, int], object]
+"""Is told a stage's name, the steps that it has done, and how many it has."""
+
+
+@dataclass(frozen=True)
+class ProgramResult:
+    outputs: dict[str, bytes]
+    receipt: ProgramReceipt
+
+
+def require_inputs(program: ImageProgram, given: Iterable[str]) -> None:
+    names = list(given)
+    for name in names:
+        if not program.inputs:
+            raise InvalidInput(f"the program takes no input, and {checks.show(name)} is given")
+        checks.one_of("input", name, program.inputs)
+    for name, type in program.inputs.items():
+        if name not in names:
+            raise InvalidInput(f"the program needs the {type} {name!r}, which was not given")
+
+
+def read_values(
+    program: ImageProgram, given: Mapping[str, Any], scratch: ExitStack, budget: int
+) -> dict[str, Any]:
+    values, held = {}, 0
+    for name, source in given.items():
+        with blaming(f"input {name!r}"):
+            values[name] = read_value(program.inputs[name], source, scratch)
+            if (held := held + bytes_held([values[name]])) > budget:
+                raise InvalidInput(f"the inputs have {held} bytes, over the budget of {budget}")
+    return values
+
+
+@contextmanager
+def prepared(
+    loom: "ImageLoom", program: ImageProgram, inputs: Mapping[str, Any] | None, budget: int
+) -> Iterator["ProgramRun"]:
+    checks.instance("program", program, ImageProgram)
+    if not isinstance(inputs, Mapping | None):
+        raise InvalidInput(f"inputs must map names to values, not {checks.show(inputs)}")
+    require_inputs(program, inputs or {})
+    budget = checks.integer("budget", budget, 0, 2**63)
+    with ExitStack() as scratch:
+        yield ProgramRun(loom, program, read_values(program, inputs or {}, scratch, budget), budget)
+
+
+class ProgramRun:
+    """Making one checks the program. It takes ``values`` over, and frees each when it can."""
+
+    def __init__(
+        self, loom: "ImageLoom", program: ImageProgram, values: dict[str, Any], budget: int
+    ) -> None:
+        self._loom, self._program, self._values = loom, program, values
+        with loom._turn():
+            self.forecast = Forecaster(loom.backend, program, values).forecast(budget)
+        self._inputs = {name: value_digest(values[name]) for name in program.inputs}
+        self._loras = {v.sha256: v.path for v in values.values() if isinstance(v, LoraFile)}
+        self._outputs: dict[str, bytes] = {}
+        self._finished: list[StageReceipt] = []
+        self._seconds: list[float] = []
+        self._peak = 0
+        self._cancel: CancellationToken | None = None
+        self._progress: Progress | None = None
+
+    def finish(self, cancel: CancellationToken | None, progress: Progress | None) -> ProgramResult:
+        """A failure or a cancellation publishes nothing, and has the receipt as ``partial``."""
+        self._cancel, self._progress, stages = cancel, progress, self._program.stages
+        try:
+            self._settle(self._values, -1)
+            for index, stage in enumerate(stages):
+                self._run(index, stage)
+            self._poll()
+        except BaseException as error:
+            cut, done = getattr(error, "partial", None), len(self._finished)
+            loop = cut.receipt.untimed() if isinstance(cut, ImageGeneration) else None
+            at = [StageReceipt(stage.name, stage.kind, {}, loop) for stage in stages[done:][:1]]
+            stopped = isinstance(error, Cancelled | KeyboardInterrupt)
+            error.partial = self._receipt("cancelled" if stopped else "error", *at)  # type: ignore[attr-defined]
+            self._outputs.clear()
+            raise
+        finally:
+            self._values.clear()
+        outputs = {name: self._outputs[name] for name in self._program.outputs}
+        return ProgramResult(outputs, self._receipt("complete"))
+
+    def _poll(self, cut: ImageGeneration | None = None) -> None:
+        if self._cancel is not None and self._cancel.cancelled:
+            why = getattr(self._cancel, "reason", "its token was set")
+            error = Cancelled(f"the program stopped after {len(self._finished)} stages: {why}")
+            error.partial = cut
+            raise error
+
+    def _run(self, index: int, stage: AnyStage) -> None:
+        self._poll()
+        began = time.perf_counter()
+        with blaming(f"stage {stage.name!r}"):
+            made = self._make(stage)
+        digests = {name: value_digest(value) for name, value in made.items()}
+        receipt = made.get(f"{stage.name}.receipt")
+        self._settle(made, index)
+        self._finished.append(StageReceipt(stage.name, stage.kind, digests, receipt))
+        self._seconds.append(time.perf_counter() - began)
+
+    def _settle(self, made: dict[str, Any], index: int) -> None:
+        """Write the outputs among new values, and free whatever no later stage uses."""
+        self._values |= made
+        for name, export in self._program.exports.items():
+            if export.value in made:
+                receipt: ImageReceipt | None = made.get(f"{export.value}.receipt")
+                self._outputs[name] = write_value(made[export.value], export.format, receipt)
+        held = bytes_held(self._values.values()) + sum(map(len, self._outputs.values()))
+        self._peak = max(self._peak, held)
+        for name in list(self._values):
+            if self._program.last_use.get(name, -1) <= index:
+                del self._values[name]
+
+    def _make(self, stage: AnyStage) -> dict[str, Any]:
+        values = self._values
+        made: np.ndarray
+        match stage:
+            case Generate() | Resume():
+                return self._denoise(stage)
+            case Encode():
+                made = self._loom.encode(values[stage.image])
+            case Decode():
+                made = np.asarray(self._loom.decode(values[stage.latent]))
+            case MaskBlend():
+                made = pictures.blend(values[stage.under], values[stage.over], values[stage.mask])
+            case Resize():
+                made = pictures.resize(values[stage.picture], stage.width, stage.height)
+            case Rectangle():
+                made = pictures.rectangle(stage.width, stage.height, stage.box)
+        return {stage.name: made}
+
+    def _denoise(self, stage: Generate | Resume) -> dict[str, Any]:
+        values, report = self._values, self._progress
+
+        def progress(step: ImageStep) -> None:
+            assert report is not None
+            report(stage.name, step.number, step.total)
+
+        controls: dict[str, Any] = {
+            "activations": stage.activations,
+            "donors": {name: values[name] for name in donor_names(stage.activations)},
+            "capture_budget": self.forecast.stages[stage.name],
+            "checkpoint_after": stage.checkpoint_after,
+            "stop_after": stage.stop_after,
+            "observers": [progress] if report else [],
+            "cancel": self._cancel,
+        }
+        if isinstance(stage, Generate):
+            out = self._loom.generate(
+                stage.plan,
+                source=values.get(stage.source or ""),
+                mask=values.get(stage.mask or ""),
+                references=[values[name] for name in stage.references],
+                loras=[Lora(values[it.input].path, it.scale, it.per_step) for it in stage.stack],
+                **controls,
+            )
+        else:
+            start = values[stage.checkpoint]
+            loras = {self._loras[record.sha256] for record in start._header.inputs.loras}
+            start = start.vary(noise=stage.noise, **stage.changes) if stage.varies else start
+            out = self._loom.resume(start, loras=loras, **controls)
+        if out.finish == "cancelled":
+            self._poll(out)
+        parts: dict[str, Any] = {"latent": out.latent, "checkpoint": bare(out.checkpoint)}
+        parts |= {f"after.{step}": bare(kept) for step, kept in out.checkpoints.items()}
+        parts |= {f"captured.{name}": rows for name, rows in out.captures.items()}
+        made = {f"{stage.name}.{part}": value for part, value in parts.items()}
+        made[f"{stage.name}.receipt"] = out.receipt.untimed()
+        return made if stage.stop_after is not None else {stage.name: out.pixels, **made}
+
+    def _receipt(
+        self,
+        finish: Literal["complete", "cancelled", "error"],
+        unfinished: StageReceipt | None = None,
+    ) -> ProgramReceipt:
+        return ProgramReceipt(
+            program=self._program.digest,
+            identity=self._loom.info.identity,
+            inputs=self._inputs,
+            stages=tuple(self._finished),
+            unfinished=unfinished,
+            finish=finish,
+            predicted_bytes=self.forecast.peak_bytes,
+            peak_bytes=self._peak,
+            seconds=tuple(self._seconds),
+        )
