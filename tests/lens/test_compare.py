@@ -136,10 +136,18 @@ def test_bad_input(bent, tiny):
     model = bent()
     with pytest.raises(Incompatible, match="width 96"):
         compare(model, bent(width=96), [1])
+    with pytest.raises(Incompatible, match="one is llama, the other qwen35"):
+        compare(model, bent("qwen35"), [1])
     for tokens in ([], [263], "text", [0] * 2049):
         with pytest.raises(InvalidInput, match="tokens"):
             compare(model, model, tokens)
-    for name, value in {"tolerance": math.nan, "batch": 0, "flips": -1, "cancel": True}.items():
+    for name, value in {
+        "tolerance": math.nan,
+        "batch": 0,
+        "flips": -1,
+        "cancel": True,
+        "progress": 3,
+    }.items():
         with pytest.raises(InvalidInput, match=name):
             compare(model, model, [1], **{name: value})
     with pytest.raises(InvalidInput, match=".backend"):

@@ -133,10 +133,17 @@ def test_margins_worked_by_hand():
     with np.errstate(invalid="ignore"):
         assert referee.best(place, scores, 2)[:2].tolist() == [[1, 0, 1], [0, 1, 1]]
     assert referee.nearest(place, np.array([[0.1, -2.49], [0.45, 3]])).tolist() == [[0, -2], [0, 3]]
-    assert referee.calls == [
-        NearCall(7, 3, "test", taken=2, other=1, margin=pytest.approx(0.1)),
-        NearCall(7, 3, "test", taken=-2, other=-3, margin=pytest.approx(0.01), element=1),
+    assert [msgspec.structs.astuple(call) for call in referee.calls] == [
+        (7, 3, "test", 2, 1, pytest.approx(0.1), None),
+        (7, 3, "test", -2, -3, pytest.approx(0.01), 1),
     ]
+
+
+@pytest.mark.parametrize("field", NearCall.__struct_fields__)
+def test_a_near_call_checks_its_fields(field):
+    fields = msgspec.structs.asdict(NearCall(0, 0, "expert", 0, 1, 0.1))
+    with pytest.raises(InvalidInput, match=field):
+        NearCall(**fields | {field: [0]})
 
 
 def test_flipping_a_routers_near_call_gives_the_engines_logits(path_of, tmp_path):
@@ -168,6 +175,7 @@ def test_flipping_a_routers_near_call_gives_the_engines_logits(path_of, tmp_path
         ("full-qwen35", Rounding(state="bfloat16"), "state"),
         ("full-qwen3", Rounding(kv="float16"), "keys"),
         ("full-qwen3", Rounding(activations="int8"), "attention input"),
+        ("full-qwen3", Rounding(activations="int8"), "token_embd input"),
         ("full-qwen3moe", Rounding(activations="int8"), "ffn_down_exps[2] input"),
     ],
 )
@@ -186,7 +194,13 @@ def test_a_flip_that_finds_nothing_to_reverse_is_an_error(path_of):
     reference = Reference.load(path_of("mixture-of-experts"))
     with reference.near_calls() as calls:
         logits(reference)
-    for change in ({"taken": calls[0].other}, {"other": 99}, {"what": "keys"}, {"block": 9}):
+    for change in (
+        {"taken": calls[0].other},
+        {"other": 99},
+        {"what": "keys"},
+        {"block": 9},
+        {"block": None},
+    ):
         with pytest.raises(InvalidInput, match="did not come up"):
             logits(reference.flipped(msgspec.structs.replace(calls[0], **change)))
 

@@ -3,7 +3,8 @@
 from contextlib import AbstractContextManager
 from typing import Protocol, runtime_checkable
 
-from .backend import TextModel
+from . import checks
+from .backend import MAX_CONTEXT, TextModel
 from .documents import Record
 
 
@@ -22,6 +23,16 @@ class NearCall(Record, frozen=True):
     """The gap between two scores as a share of the larger; for a rounding, in steps to the tie."""
     element: int | None = None
     """Which value of the row was rounded. None for a choice."""
+
+    def __post_init__(self) -> None:
+        self._check("position", checks.integer, 0, MAX_CONTEXT)
+        self._check("what", checks.label)
+        self._check("margin", checks.number, 0, 2)
+        for field in ("taken", "other"):
+            self._check(field, checks.integer, -(2**53), 2**53)
+        for field in ("block", "element"):
+            if getattr(self, field) is not None:
+                self._check(field, checks.integer, 0, 2**53)
 
 
 @runtime_checkable

@@ -58,6 +58,8 @@ def compare(
     flips = checks.integer("flips", flips, 0, MAX_SUSPECTS)
     if cancel is not None:
         checks.instance("cancel", cancel, CancellationToken)
+    if progress is not None and not callable(progress):
+        raise InvalidInput(f"progress must be a function, not {checks.show(progress)}")
     report = progress or (lambda *_: None)
 
     places, split = [*blocks, None], None
@@ -119,6 +121,10 @@ def _common_blocks(subject: TextModel, baseline: TextModel) -> list[int]:
         )
     if facts[0] != facts[1]:
         raise Incompatible(f"these are different models: one has {facts[0]}, the other {facts[1]}")
+    one, other = (model.info.topology.architecture for model in (subject, baseline))
+    # Two backends may have two names for one architecture.
+    if one != other and subject.info.identity.backend == baseline.info.identity.backend:
+        raise Incompatible(f"these are different models: one is {one}, the other {other}")
     return sorted(block for block, _ in shown[0] & shown[1])
 
 

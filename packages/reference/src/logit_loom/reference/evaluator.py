@@ -61,7 +61,7 @@ class Evaluator:
         batch = Batch(*equipment, spans, np.arange(len(rows)), positions)
         with np.errstate(all="ignore"):  # Infinity is in order, and the runtime reports NaN.
             logits = forward(batch, tokens, np.flatnonzero(wanted))
-        referee.require_flipped(positions)
+        referee.require_flipped(positions, positions[wanted != 0])
         for recording in recordings:
             recording.calls += filter(recording.margins.admit, dict.fromkeys(referee.calls))
         return logits, after

@@ -67,10 +67,13 @@ class Referee:
                 self._flipped.add(flip)
         return rounded.reshape(x.shape)
 
-    def require_flipped(self, positions: Ints) -> None:
-        """A flip that found nothing to reverse would pass for one that made no difference."""
+    def require_flipped(self, positions: Ints, wanted: Ints) -> None:
+        """A flip that found nothing to reverse would pass for one that made no difference.
+
+        Only the ``wanted`` positions go on after the last block.
+        """
         for flip in set(self._flips) - self._flipped:
-            if flip.block is not None and flip.position in positions:
+            if flip.position in (wanted if flip.block is None else positions):
                 raise InvalidInput(
                     f"{flip} did not come up; give the tokens and options that it was noted with"
                 )
