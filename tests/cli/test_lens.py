@@ -30,7 +30,7 @@ COMMANDS = {
     "compare": (["ab", "-n", "2", "-e", "skip 0"], "with skip 0"),
     "save": (["edits.json", "-e", "skip 0"], "skip 0"),
     "train": (["v.gguf", "-p", "a", "-n", "b", "--blocks", "1"], "residual:1"),
-    "bake": (["new.gguf", "-e", "skip 0", "-e", "ban a"], "NOT baked"),
+    "bake": (["new.gguf", "-e", "skip 0", "-e", "bias a 2"], "NOT baked"),
     "slim": (["new.gguf", "--propose", "1", "--prompt", "abc"], "drop"),
 }
 

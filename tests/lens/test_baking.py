@@ -117,9 +117,30 @@ def test_only_touched_tensors_are_encoded_afresh_and_wider(lens_on, tmp_path):
     assert source == copy
 
 
+def test_a_qwen2_gains_an_output_bias(tmp_path):
+    path = tiny_model(tmp_path / "m.gguf", "full-qwen2", edit=lambda _, it: it.pop("output.bias"))
+    with Lens.open(path, device="cpu", threads=1) as lens:
+        baked = push(lens, "bias a 3", "ban b").bake(tmp_path / "new.gguf")
+        assert (baked.tensors, baked.caveats) == ({"output.bias": "F32"}, ())
+        assert stored(baked.path) == pytest.approx(np.maximum(live(lens), -1e9), abs=1e-4, rel=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["dense", "full-qwen3"])
+def test_with_no_output_bias_a_banned_token_gets_the_mean_logit(lens_on, tmp_path, kind):
+    lens = push(lens_on(kind), Scale("final_norm", -2, range(30)))
+    before = live(lens)
+    banned = np.argsort(-before)[:2]
+    baked = push(lens, *(f"ban #{token}" for token in banned)).bake(tmp_path / "new.gguf")
+    assert (baked.unbaked, len(baked.caveats), baked.untied) == ((), 2, kind == "full-qwen3")
+    assert "at most once in" in str(baked)
+    after = stored(baked.path)
+    assert after[banned] == pytest.approx([before.mean()] * 2, abs=1e-3)
+    assert np.delete(after, banned) == pytest.approx(np.delete(before, banned), abs=1e-3)
+
+
 def test_what_cannot_be_baked_is_named(lens_on, tmp_path):
     misfits = {
-        "ban a": "no output bias",
+        "bias a -2": "no output bias",
         "add v": "write a control vector",
         "embed a b": "cannot have its embedding and output apart",
         ProjectOut("ffn_output:0", direction(0)): "a norm comes after",
@@ -128,7 +149,9 @@ def test_what_cannot_be_baked_is_named(lens_on, tmp_path):
         Scale("head_output:0", 0, positions="generated"): "some positions only",
     }
     lens = push(lens_on("full-gemma2"), *misfits)
-    with pytest.raises(InvalidInput, match="nothing to write as a model .ban a: the model has no"):
+    with pytest.raises(
+        InvalidInput, match="nothing to write as a model .bias a -2: the model has no"
+    ):
         lens.bake(tmp_path / "new.gguf")
     baked = push(lens, "skip 0").bake(tmp_path / "new.gguf")
     assert baked.baked == ("skip 0",)

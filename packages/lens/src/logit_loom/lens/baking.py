@@ -15,7 +15,7 @@ from logit_loom.core.documents import Record
 from logit_loom.core.files import StrPath, atomic_write
 
 from .figures import Figure, Table
-from .folding import Folded, Plan, Unbaked, fold, source_of
+from .folding import Folded, Plan, Unbaked, fold, shape_of, source_of
 from .jobs import Work
 from .modelfile import modelfile
 from .proving import Proof, prove
@@ -40,23 +40,31 @@ class Baked(Result, frozen=True):
     FORMAT = "logit-loom/lens-baked"
 
     path: str
-    modelfile: str | None
-    baked: tuple[str, ...]
-    unbaked: tuple[Unbaked, ...]
-    tensors: dict[str, str]
+    modelfile: str | None = None
+    baked: tuple[str, ...] = ()
+    unbaked: tuple[Unbaked, ...] = ()
+    caveats: tuple[str, ...] = ()
+    """Where a baked edit is not quite the live one."""
+    tensors: dict[str, str] = {}  # noqa: RUF012 - msgspec copies it
     """Those that were encoded afresh, with their types."""
-    untied: bool
-    remaining: tuple[Remainder, ...]
-    proof: Proof | None
+    untied: bool = False
+    remaining: tuple[Remainder, ...] = ()
+    proof: Proof | None = None
     """None where the live edit cannot be made, so that only loading was checked."""
 
     def figures(self) -> Iterable[Figure]:
         rows = [("wrote", path) for path in (self.path, self.modelfile) if path]
         rows += [("baked", edit) for edit in self.baked]
         rows += [("NOT baked", f"{it.edit}: {it.reason}") for it in self.unbaked]
+        rows += [("caveat", caveat) for caveat in self.caveats]
         if self.tensors:
             types = ", ".join(sorted(set(self.tensors.values())))
-            rows += [("encoded", f"{len(self.tensors)} tensors, as {types}")]
+            rows += [
+                (
+                    "encoded",
+                    f"{len(self.tensors)} tensor{'s' * (len(self.tensors) > 1)}, as {types}",
+                )
+            ]
         rows += [("untied", "the output has its own copy of the embedding")] * self.untied
         rows += [
             ("remains", f"{it.share:.2%} of the direction of {it.edit}") for it in self.remaining
@@ -144,14 +152,22 @@ def bake_model(
     )
     types = {name: Encoding(tensors[name].type).name for name in plan.tensors}
     return Baked(
-        target, recipe, (*plan.baked,), (*plan.unbaked,), types, untied, remainders.result(), proof
+        target,
+        modelfile=recipe,
+        baked=(*plan.baked,),
+        unbaked=(*plan.unbaked,),
+        caveats=plan.caveats,
+        tensors=types,
+        untied=untied,
+        remaining=remainders.result(),
+        proof=proof,
     )
 
 
 def _edited(
     subject: Subject, plan: Plan, name: str, precision: Precision, remainders: Remainders
 ) -> Planned:
-    weights, width, steps = subject.weights, subject.topology.width, plan.tensors[name]
+    weights, steps = subject.weights, plan.tensors[name]
     source = source_of(weights, name)
     # Coarser types would round much of an edit away, so none is written narrower than Q8_0.
     encoding = Encoding(weights.tensors[source].type) if source else Encoding.F32
@@ -159,7 +175,7 @@ def _edited(
         encoding = Encoding[precision.upper()]
 
     def data() -> Iterator[np.ndarray]:
-        for first, before in plan.pieces(weights, name, width):
+        for first, before in plan.pieces(weights, name):
             values = before.copy()
             with np.errstate(all="ignore"):
                 for step, _, _ in steps:
@@ -173,4 +189,4 @@ def _edited(
             remainders.add(steps, before, after)
             yield encoded
 
-    return Planned(name, weights.shape(source) if source else (width,), encoding, data())
+    return Planned(name, shape_of(weights, name), encoding, data())

@@ -40,7 +40,7 @@ def export_control_vector(
     total = reduce(operator.add, vectors)
     proof = prove(subject, plan.changes, ControlVector(total).edits, work)
     total.save(target)
-    return Baked(str(target), None, (*plan.baked,), (*plan.unbaked,), {}, False, (), proof)
+    return Baked(str(target), baked=(*plan.baked,), unbaked=(*plan.unbaked,), proof=proof)
 
 
 def export_lora(
@@ -76,9 +76,13 @@ def export_lora(
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
         proof = prove(subject, plan.changes, [Lora(temporary)], work)
-    types, remaining = dict.fromkeys(plan.tensors, "F32"), remainders.result()
     return Baked(
-        str(target), None, (*plan.baked,), (*plan.unbaked,), types, False, remaining, proof
+        str(target),
+        baked=(*plan.baked,),
+        unbaked=(*plan.unbaked,),
+        tensors=dict.fromkeys(plan.tensors, "F32"),
+        remaining=remainders.result(),
+        proof=proof,
     )
 
 
@@ -87,7 +91,7 @@ def _factors(
 ) -> tuple[Floats, Floats]:
     """``a`` and ``b``, where ``b @ a`` is what the projections add to the matrix."""
     lefts, rights = [], []
-    for _, before in plan.pieces(subject.weights, name, subject.topology.width):
+    for _, before in plan.pieces(subject.weights, name):
         values, pairs = before.copy(), []
         for step, projection, _ in plan.tensors[name]:
             assert isinstance(projection, ProjectOut)

@@ -4,6 +4,7 @@ A linear edit of what a matrix reads is the same edit of the matrix's rows, and 
 writes is the same edit of its columns. So the edit's own ``apply`` does the arithmetic, on weights.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -19,15 +20,17 @@ from .anatomy import sublayer
 from .changes import Bias, Change, Embed
 from .stack import Entry, name_sites
 from .subject import Subject
-from .weights import EMBEDDING, OUTPUT, Floats, Weights
+from .weights import EMBEDDING, OUTPUT, OUTPUT_BIAS, Floats, Weights
 
 _ALWAYS_TIED = ("gemma", "gemma2", "cohere2", "command-r", "openelm")
 """llama.cpp reads no output matrix for these."""
+_TAKES_OUTPUT_BIAS = ("qwen2",)
+"""llama.cpp reads one for these, whether or not they were trained with it."""
 _BANNED = -1e9
 
 # The order of a tensor's steps. Those of one phase keep the stack's order, but edits of what a
 # matrix reads go against it: in W @ B @ A, it is B that meets W first.
-_READS, _ROWS, _WRITES, _RESIDUAL = range(4)
+_SOURCE, _READS, _ROWS, _WRITES, _RESIDUAL = range(5)
 
 
 class Misfit(Exception):
@@ -50,6 +53,8 @@ class Step(NamedTuple):
     phase: int = _WRITES
     idle: bool = False
     """Whether it is for a bias that the model lacks, and so matters only if another adds one."""
+    caveat: str | None = None
+    """How the weights will fall short of the edit."""
 
 
 class Folded(NamedTuple):
@@ -80,7 +85,7 @@ class Plan:
         for name, steps in self.tensors.items():
             backwards = [it for it in reversed(steps) if it.step.phase == _READS]
             forwards = [it for it in steps if it.step.phase != _READS]
-            self.tensors[name] = backwards + sorted(forwards, key=lambda it: it.step.phase)
+            self.tensors[name] = sorted(backwards + forwards, key=lambda it: it.step.phase)
 
     def _take(self, entry: Entry, fold: Folder) -> None:
         before, refused = len(self.changes), dict[str, list[Site | None]]()
@@ -108,10 +113,15 @@ class Plan:
             where = f" at {name_sites(sites)}" if partly else ""  # type: ignore[arg-type]
             self.unbaked.append(Unbaked(f"{entry}{where}", reason))
 
-    def pieces(self, weights: Weights, name: str, width: int) -> Iterator[tuple[int, Floats]]:
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        steps = (it for steps in self.tensors.values() for it in steps if it.step.caveat)
+        return tuple(dict.fromkeys(f"{it.label}: {it.step.caveat}" for it in steps))
+
+    def pieces(self, weights: Weights, name: str) -> Iterator[tuple[int, Floats]]:
         """A tensor before its steps: in slabs, or in whole matrices where a step needs columns."""
         if (source := source_of(weights, name)) is None:
-            return iter([(0, np.zeros((1, width), np.float32))])
+            return iter([(0, np.zeros((1, *shape_of(weights, name)), np.float32))])
         whole = any(it.step.columns for it in self.tensors[name])
         return weights.slabs(source, weights.shape(source)[-2] if whole else 0)
 
@@ -121,6 +131,13 @@ def source_of(weights: Weights, name: str) -> str | None:
     return name if name in weights else EMBEDDING if name == OUTPUT else None
 
 
+def shape_of(weights: Weights, name: str) -> tuple[int, ...]:
+    if source := source_of(weights, name):
+        return weights.shape(source)
+    tokens, width = weights.shape(EMBEDDING)
+    return (tokens,) if name == OUTPUT_BIAS else (width,)
+
+
 def fold(subject: Subject, change: Change, site: Site | None) -> list[Step]:
     """The steps that make the weights do what this change does at this site."""
     weights = subject.weights
@@ -128,10 +145,7 @@ def fold(subject: Subject, change: Change, site: Site | None) -> list[Step]:
         _require_own_output(weights)
         return [Step(EMBEDDING, partial(_set_row, change), phase=_ROWS)]
     if isinstance(change, Bias):
-        rescaled = weights.setting("logit_scale") or weights.setting("final_logit_softcapping")
-        if "output.bias" not in weights or rescaled:
-            raise Misfit("the model has no output bias to hold it; give it as a logit bias")
-        return [Step("output.bias", partial(_bias, change))]
+        return [_fold_bias(weights, change)]
     assert site is not None
     if isinstance(change, Add):
         return _fold_constant(weights, change, site)
@@ -160,6 +174,22 @@ def fold(subject: Subject, change: Change, site: Site | None) -> list[Step]:
                 raise Misfit("a norm comes after the matrix, and would bring the direction back")
             return [Step(norm, apply)]
     raise Misfit("no one matrix writes the residual; edit what attention and the FFN add to it")
+
+
+def _fold_bias(weights: Weights, change: Bias) -> Step:
+    capped = weights.setting("final_logit_softcapping")
+    has_room = OUTPUT_BIAS in weights or weights.architecture in _TAKES_OUTPUT_BIAS
+    if has_room and not capped and not weights.setting("logit_scale"):
+        return Step(OUTPUT_BIAS, partial(_bias, change))
+    if change.amount > -math.inf or OUTPUT_BIAS in weights:
+        raise Misfit("the model has no output bias to hold it; give it as a logit bias")
+    # No row gives a low logit for every input. But the mean row gives the mean logit, which is
+    # never the largest, and by Jensen's inequality has at most an even share of the probability.
+    _require_own_output(weights)
+    caveat = "the token gets the mean logit, so it is never the best"
+    if not capped:
+        caveat += f", and is drawn at most once in about {weights.shape(EMBEDDING)[0]:,} times"
+    return Step(OUTPUT, partial(_set_to_mean, weights, change.token), phase=_SOURCE, caveat=caveat)
 
 
 def _fold_constant(weights: Weights, change: Add, site: Site) -> list[Step]:
@@ -229,6 +259,11 @@ def _scale_rows(factors: Floats, rows: Floats, first: int) -> None:
 def _set_row(change: Embed, rows: Floats, first: int) -> None:
     if first <= change.token < first + len(rows):
         rows[change.token - first] = change.row.values
+
+
+def _set_to_mean(weights: Weights, token: int, rows: Floats, first: int) -> None:
+    if first <= token < first + len(rows):
+        rows[token - first] = weights.mean_unembedding
 
 
 def _bias(change: Bias, rows: Floats, first: int) -> None:

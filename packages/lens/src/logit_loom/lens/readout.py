@@ -10,7 +10,7 @@ from logit_loom.core import Unsupported
 
 from .jobs import Work
 from .passes import highest
-from .weights import EMBEDDING, OUTPUT, Floats, Weights
+from .weights import EMBEDDING, OUTPUT, OUTPUT_BIAS, Floats, Weights
 
 KEPT_BYTES = 2**30
 """How much of the unembedding stays decoded between calls."""
@@ -30,7 +30,7 @@ class Readout:
             )
         self._gain = gain
         self._shift = weights.vector("output_norm.bias")
-        self._bias = weights.vector("output.bias")
+        self._bias = weights.vector(OUTPUT_BIAS)
         self.epsilon = weights.setting("attention.layer_norm_rms_epsilon")
         self._centres = not self.epsilon
         self.epsilon = self.epsilon or weights.setting("attention.layer_norm_epsilon")

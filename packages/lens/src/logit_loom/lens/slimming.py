@@ -52,7 +52,7 @@ def slim_model(
 
     values = _renumbered(weights, stored, list(numbers))
     target, recipe, proof = write_model(subject, path, overwrite, values, tensors, check, work)
-    return Baked(target, recipe, (f"drop {','.join(map(str, dropped))}",), (), {}, False, (), proof)
+    return Baked(target, recipe, (f"drop {','.join(map(str, dropped))}",), proof=proof)
 
 
 def _renumbered(weights: Weights, count: int, kept: list[int]) -> dict[str, bytes]:

@@ -19,7 +19,7 @@ Floats: TypeAlias = NDArray[np.float32]
 SLAB = 2**19
 """How many values are decoded at once."""
 
-EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+EMBEDDING, OUTPUT, OUTPUT_BIAS = "token_embd.weight", "output.weight", "output.bias"
 
 
 class Weights:
@@ -63,6 +63,13 @@ class Weights:
     def tied(self) -> bool:
         """Whether the embedding is the unembedding too."""
         return OUTPUT not in self
+
+    @cached_property
+    def mean_unembedding(self) -> Floats:
+        name = EMBEDDING if self.tied else OUTPUT
+        total = np.sum([rows.sum(0, np.float64) for _, rows in self.slabs(name)], axis=0)
+        mean: Floats = (total / self.shape(name)[0]).astype(np.float32)
+        return mean
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
