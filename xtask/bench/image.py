@@ -25,7 +25,7 @@ from .harness import MIN_PAIRS, Contender, Report, Settings, speed
 PAIRS = 21
 SMALL = ImagePlan(width=64, height=64, steps=4, seed=7)
 GUIDED = replace(SMALL, cfg=3.5)
-LARGE = replace(GUIDED, width=256, height=256)
+LARGE = replace(GUIDED, width=256, height=256, steps=8)
 STEPS, FORK = 12, 9
 
 _serial = itertools.count(1000)
@@ -71,12 +71,12 @@ def _whole(report: Report, loom: ImageLoom, model: Sdcpp, loras: list[Lora]) -> 
         ("with guidance", GUIDED, [], {}),
         ("and a bias, an observer and 5 checkpoints", GUIDED, [], watched),
         ("with guidance and a LoRA", GUIDED, loras, {}),
-        ("256×256, with guidance", LARGE, [], {}),
+        ("256×256, 8 steps, with guidance", LARGE, [], {}),
     ]
     for name, plan, stack, extras in cases:
         ours = fresh(partial(loom.generate, loras=stack, **extras), plan)
         theirs = fresh(partial(model.generate_upstream, loras=stack), plan)
-        report.compare(name, ours, theirs, 0.97)
+        report.compare(name, ours, theirs, 0.97, slow=plan is LARGE)
 
 
 def _own_share(report: Report, loom: ImageLoom) -> None:
