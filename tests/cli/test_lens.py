@@ -98,19 +98,25 @@ def test_the_prompt_keeps_its_stack_through_mistakes(tiny_path, tmp_path):
         trace
         trace "unclosed
         train v.gguf -p a -n b --blocks 1
-        add v.gguf
+        hed 0.0
+        help
+        help ban
+        add v
         strength 1 -2
         off 0
         remove -1
         undo
-        compare "a b" -n 1 --json
+        compare it's - a b -n 1 --json
         quit
         edits
     """.replace("\n", "\r\n")
     command = [*LOOM, "prompt", tiny_path, "--threads", "1"]
     done = subprocess.run(command, input=script.encode(), capture_output=True, cwd=tmp_path)
-    assert json.loads(done.stdout.splitlines()[-1])["edits"] == ["add v.gguf × -2"]
-    for complaint in (b"no site head_output:9", b"Missing argument", b"closing quote"):
+    both = json.loads(done.stdout.splitlines()[-1])
+    assert both["edits"] == ["add v × -2"]
+    assert "".join(it["text"] for it in both["plain"]["prompt"]) == "it's - a b"
+    assert (done.stdout.count(b"ban TOKEN"), done.stdout.count(b"Switch an edit off")) == (2, 1)
+    for complaint in (b"not 9", b"Missing argument", b"closing quote", b"did you mean 'head'"):
         assert complaint in done.stderr
     assert (done.returncode, b"Traceback" in done.stderr) == (2, False)
 

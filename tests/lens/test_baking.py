@@ -117,6 +117,11 @@ def test_only_touched_tensors_are_encoded_afresh_and_wider(lens_on, tmp_path):
     assert source == copy
 
 
+def test_an_added_vector_is_no_remainder_of_its_projection(lens, tmp_path):
+    baked = push(lens, "project v", "add v 3").bake(tmp_path / "new.gguf")
+    assert baked.remaining[0].share < 1e-6
+
+
 def test_a_qwen2_gains_an_output_bias(tmp_path):
     path = tiny_model(tmp_path / "m.gguf", "full-qwen2", edit=lambda _, it: it.pop("output.bias"))
     with Lens.open(path, device="cpu", threads=1) as lens:

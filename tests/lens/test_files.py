@@ -12,6 +12,8 @@ import pytest
 from logit_loom import lens as package
 from logit_loom.core import InvalidInput, LoomError
 from logit_loom.lens import Lens, weights
+from logit_loom.lens.figures import Cell, Mark, Scatter, Table
+from logit_loom.lens.results import Result
 from tests.support.passes import PROMPT
 from tests.support.tiny import write_tiny
 
@@ -104,7 +106,27 @@ def test_every_result_is_a_versioned_document_that_draws_itself(lens, tmp_path):
         assert (json.loads(text)["version"], kind.from_json(text)) == (1, result)
         for html in (result._repr_html_(), kind.from_json(samples.pop(kind.FORMAT))._repr_html_()):
             assert "</table>" in html or "</pre>" in html
+        assert all(figure.title in str(result) for figure in result.figures())
     assert not samples
+
+
+def test_a_printed_table_lines_up_and_gives_way_to_a_narrow_screen():
+    table = Table("T", ["n", "old", "new"], [["9", "a\x1b", "b\nc"], ["-10", "d", "e"]], spare=1)
+
+    class Sample(Result, frozen=True):
+        def figures(self):
+            yield table
+
+    assert str(Sample()) == "T\n  n  old    new\n  9  a\\x1b  b\n            c\n-10  d      e"
+    assert (table.within(13), table.within(12).columns) == (table, ["n", "new"])
+
+
+def test_a_map_keeps_its_labels_apart():
+    marks = [Mark(x, y, Cell(f"<{n}>")) for n, (x, y) in enumerate([(0, 0)] + [(1, 1)] * 3)]
+    passage = Scatter("Map", marks).as_passage()
+    lines = "".join(cell.text for cell in passage.cells).split("\n")
+    assert (lines[0], lines[1], lines[19]) == ("<1>".rjust(76), "<2>".rjust(76), "<0>")
+    assert passage.title == "Map (1 have no room)"
 
 
 def test_a_notebook_shows_a_models_text_as_text(tmp_path):

@@ -236,7 +236,7 @@ def test_generation_with_surprisal(lens):
         (lambda lens: lens.sweep("x"), "two tokens"),
         (lambda lens: lens.sweep("xy", "head"), "did you mean 'heads'"),
         (lambda lens: lens.sweep("xy", "experts"), "expert_weights sites"),
-        (lambda lens: lens.sweep("xy", blocks="1-2"), "no site head_output:2"),
+        (lambda lens: lens.sweep("xy", blocks="1-2"), "from 0 to 1, not 2"),
         (lambda lens: lens.sweep("xy", blocks=[]), "blocks is empty"),
         (lambda lens: lens.patch("xy", "xyz"), "have 2 and 3"),
         (lambda lens: lens.patch("xy", "zy", token=1, against=1), "nothing to restore"),

@@ -17,6 +17,7 @@ from logit_loom.core import (
     Incompatible,
     InvalidInput,
     LoomError,
+    LoomWarning,
     Sampling,
     Scale,
     Site,
@@ -63,7 +64,8 @@ def test_undo_redo_and_switching(lens):
     ("edit", "message"),
     [
         ("head 0.2", "has 2 heads"),
-        ("skip 1-2", "no site"),
+        ("skip 1-2", "from 0 to 1, not 2"),
+        ("head 0.0,1.2", "has 2 heads"),
         ("expert 0.0", "no site expert_weights:0"),
         ("route 0.0", "no site router_logits:0"),
         ("neuron 0.128", "has 128 neurons"),
@@ -140,6 +142,29 @@ def test_an_embedding_edit_reads_one_token_as_another(lens_on, kind):
     lens.edits.push("embed r c")
     edited = logits_after(lens.loom, list(b"cat or"), *lens.edits.lowered().edits)
     assert edited == pytest.approx(logits_after(lens.loom, list(b"rat oc")), abs=0.01)
+
+
+def test_one_spelling_names_heads_of_several_blocks(lens):
+    expected = Scale("head_output:0", 2, [0, 1]), Scale("head_output:1", 2, [1])
+    assert lens.edits.push("head 0.1,1.1,0.0 2").changes == expected
+
+
+def test_a_word_without_its_space_gets_a_warning(smollm_path):
+    with Lens.open(smollm_path, device="cpu", threads=1) as lens:
+        with pytest.warns(LoomWarning, match="the word is ' Paris', #7042"):
+            bare = lens.edits.push("ban Paris")
+        assert lens.edits.push("ban ' Paris'").changes == (Bias(7042, -np.inf),) != bare.changes
+
+
+def test_saving_replaces_only_saved_edits(lens, tmp_path):
+    (path := tmp_path / "edits.json").write_text("precious")
+    with pytest.raises(InvalidInput, match="exists"):
+        lens.edits.save(path)
+    assert path.read_text() == "precious"
+    lens.edits.save(path, overwrite=True)
+    lens.edits.push("skip 0")
+    lens.edits.save(path)
+    assert Snapshot.load(path) == lens.edits.snapshot()
 
 
 def test_compare(lens):

@@ -101,7 +101,7 @@ def test_from_prompt_to_fork_to_edit_to_compare(serve, visit, tiny_path, tmp_pat
     shows(f"With {worst.edit}; add mood × -2.5")
     page.fill("#edit", "head 7.0")
     click(page, "Add")
-    expect(page.get_by_role("alert")).to_contain_text("no site head_output:7")
+    expect(page.get_by_role("alert")).to_contain_text("from 0 to 1, not 7")
     expect(page.locator("#stack li")).to_have_count(2)
 
 

@@ -3,13 +3,11 @@
 from itertools import zip_longest
 from typing import TYPE_CHECKING
 
-from .output import write_json
+from .output import write, write_json
 
 if TYPE_CHECKING:
     from logit_loom.lens.figures import Cell
     from logit_loom.lens.results import Result
-
-_UNBOUNDED = 10_000
 
 
 def draw(result: "Result", as_json: bool) -> None:
@@ -30,13 +28,15 @@ def draw(result: "Result", as_json: bool) -> None:
 
     console = Console()
     if not console.is_terminal:
-        console.width = _UNBOUNDED
+        write(f"{result}\n\n")
+        return
     for given in result.figures():
         figure = given.as_passage() if isinstance(given, Scatter) else given
         console.print(text(figure.title), style="bold")
         if isinstance(figure, Passage):
             console.print(Text().join(map(text, figure.cells)), end="\n\n")
             continue
+        figure = figure.within(console.width)
         grid = table.Table(box=None, pad_edge=False, show_header=bool(figure.columns))
         for name, numeric in zip_longest(figure.columns, figure.numeric):
             grid.add_column(

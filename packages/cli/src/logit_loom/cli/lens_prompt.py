@@ -1,9 +1,10 @@
 """The interactive prompt: the commands of ``loom lens`` on a model that stays open."""
 
 import inspect
+import re
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from inspect import Parameter
@@ -12,11 +13,11 @@ from typing import Any
 
 import typer
 
-from logit_loom.core import InvalidInput, LoomError
+from logit_loom.core import InvalidInput, LoomError, checks
 
 from .drawing import draw
 from .lens_actions import ON_THE_FILE, UNDER_EDITS, Lens, Result
-from .output import AsJson, note, progress
+from .output import AsJson, note, progress, write, write_table
 
 _JSON = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=AsJson)
 
@@ -87,17 +88,26 @@ def load(lens: Lens, file: Path) -> None:
     lens.edits.restore(file)
 
 
-def _commands(lens: Lens, usage: Sequence[str]) -> typer.Typer:
-    epilog = "\n\n".join(["An edit is a command too:", *usage, "quit, or Ctrl-D, leaves."])
-    app = typer.Typer(add_completion=False, rich_markup_mode=None, epilog=epilog)
+def clear(lens: Lens) -> None:
+    """Take every edit off the stack."""
+    lens.edits.clear()
+
+
+_ACTIONS = *UNDER_EDITS, *ON_THE_FILE
+_CHANGES = edits, undo, redo, off, on, strength, remove, clear, load
+_TAKE_A_TEXT = "tokens", "trace", "explain", "sweep", "generate", "compare"
+
+
+def _commands(lens: Lens) -> typer.Typer:
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
     def amend(change: Callable[..., None], as_json: bool, **given: Any) -> None:
         change(lens, **given)
         draw(lens.edits.snapshot(), as_json)
 
-    for action in (*ON_THE_FILE, *UNDER_EDITS):
+    for action in _ACTIONS:
         app.command(action.__name__)(with_parameters(partial(perform, action, lens), action))
-    for change in (edits, undo, redo, off, on, strength, remove, load):
+    for change in _CHANGES:
         command = with_parameters(partial(amend, change), change)
         # So that a negative number is not taken for an option.
         app.command(change.__name__, context_settings={"ignore_unknown_options": True})(command)
@@ -108,21 +118,28 @@ def converse(lens: Lens) -> None:
     """A mistake costs only its line. From a pipe, the exit status says whether there was one."""
     from logit_loom.lens.spelling import USAGE
 
+    verbs = [*(it.__name__ for it in (*_ACTIONS, *_CHANGES)), *USAGE, "help", "quit"]
     if interactive := sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401 - gives input() line editing and history
-    app, failed = _commands(lens, [*USAGE.values()]), False
+        _edit_lines(verbs)
+    app, failed = _commands(lens), False
     note(f"{lens.model.name}, {lens.loom.info.topology.blocks} blocks; try help")
     while True:
         try:
             line = input("lens> " if interactive else "").removeprefix("\ufeff").strip()
             if line in ("quit", "exit"):
                 break
-            if line.partition(" ")[0] in USAGE:
+            if not line or line.startswith("#"):
+                continue
+            verb, rest = [*line.split(None, 1), ""][:2]
+            if checks.one_of("command", verb, verbs) in USAGE:
                 lens.edits.push(line)
-                line = "edits"
-            if line and not line.startswith("#"):
-                app(_words(line), prog_name="")
+                app(["edits"], prog_name="")
+            elif verb != "help":
+                app([verb, *_words(rest, verb in _TAKE_A_TEXT)], prog_name="")
+            elif rest in ("", "help", "quit", *USAGE):
+                _help(USAGE, rest)
+            else:
+                app([checks.one_of("command", rest, verbs), "--help"], prog_name="")
         except SystemExit as end:  # How typer ends every command, after its own messages.
             failed |= bool(end.code)
         except (LoomError, UnicodeDecodeError) as error:
@@ -136,9 +153,39 @@ def converse(lens: Lens) -> None:
         raise typer.Exit(2)
 
 
-def _words(line: str) -> list[str]:
+def _edit_lines(verbs: Sequence[str]) -> None:
+    """Give ``input`` history and completion, where the platform has readline."""
+    with suppress(ImportError):
+        import readline
+
+        def complete(start: str, nth: int) -> str | None:
+            found = [f"{verb} " for verb in verbs if verb.startswith(start)]
+            return found[nth] if nth < len(found) and not readline.get_begidx() else None
+
+        readline.set_completer(complete)
+        readline.parse_and_bind("tab: complete")
+
+
+def _help(usage: Mapping[str, tuple[str, str]], topic: str) -> None:
+    spelled = {verb: (f"  {verb} {words}", what) for verb, (words, what) in usage.items()}
+    if topic in spelled:
+        write_table([spelled[topic]])
+        return
+    actions, changes = (
+        [(f"  {it.__name__}", it.__doc__ or "") for it in group] for group in (_ACTIONS, _CHANGES)
+    )
+    for title, rows in {"Run": actions, "Edit": [*spelled.values()], "The stack": changes}.items():
+        write(f"{title}\n")
+        write_table(rows)
+    write("Try: explain The capital of France is\nhelp COMMAND has its options, and quit leaves.\n")
+
+
+def _words(line: str, starts_with_text: bool) -> list[str]:
+    """A text needs no quotes: it then runs to the first option."""
+    text = []
+    if starts_with_text and (match := re.match(r"[^-\"'].*?(?=\s+--[a-z]|\s+-n\s|$)", line)):
+        text, line = [match[0]], line[match.end() :]
     try:
-        words = shlex.split(line)
+        return [*text, *shlex.split(line)]
     except ValueError:
         raise InvalidInput("the line lacks a closing quote; put a text in double quotes") from None
-    return [*words[1:], "--help"] if words[0] == "help" else words

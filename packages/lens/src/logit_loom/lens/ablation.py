@@ -72,8 +72,8 @@ class Sweep(Result, frozen=True):
             for it in listed
         ]
         title = f"{len(self.entries)} ablations, from a perplexity of {self.perplexity:.5g}"
-        yield Table(title, ["edit", "KL", "perplexity", "its rank"], rows)
-        cells = {(it.block, it.index): Cell(f"{it.kl:.2f}", it.kl / most) for it in self.entries}
+        yield Table(title, ["edit", "KL", "perplexity", "rank by perplexity"], rows)
+        cells = {(it.block, it.index): Cell(f"{it.kl:.3f}", it.kl / most) for it in self.entries}
         if 1 < (width := max(index for _, index in cells) + 1) <= _WIDEST_MAP:
             yield grid("KL by block", cells, [str(index) for index in range(width)])
 
@@ -89,7 +89,7 @@ def grid(title: str, cells: dict[tuple[int, int], Cell], columns: Sequence[str])
 def chosen_sites(subject: Subject, kind: str, blocks: Sequence[int] | None) -> list[Site]:
     sites = subject.require_sites(kind, "this sweep")
     if blocks is not None:
-        sites = list(Site.each(sites[0].kind, blocks))
+        sites = list(Site.each(sites[0].kind, map(subject.block, blocks)))
         for site in sites:
             subject.topology.shape(site)
     return sites

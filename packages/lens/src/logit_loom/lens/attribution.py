@@ -109,7 +109,9 @@ class Explanation(Result, frozen=True):
             for it in self.neurons
         ]
         if rows:
-            yield Table("The neurons with the largest", ["neuron", "share", "activation"], rows)
+            yield Table(
+                "The neurons with the largest shares", ["neuron", "share", "activation"], rows
+            )
 
     def _gaze(self, head: Head) -> str:
         return "  ".join(

@@ -1,7 +1,7 @@
 """Writing a stack into a new model."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Encoding
 
-from logit_loom.core import InvalidInput, ProjectOut
+from logit_loom.core import Add, InvalidInput, ProjectOut
 from logit_loom.core.documents import Record
 from logit_loom.core.files import StrPath, atomic_write
 
@@ -81,7 +81,9 @@ class Remainders:
     def __init__(self) -> None:
         self._squares: dict[str, np.ndarray] = {}
 
-    def add(self, steps: Iterable[Folded], before: Floats, after: Floats) -> None:
+    def add(self, steps: Sequence[Folded], before: Floats, after: Floats) -> None:
+        if any(isinstance(it.change, Add) for it in steps):
+            return  # What an edit puts into a bias on purpose is no remainder.
         for step, change, label in steps:
             if isinstance(change, ProjectOut):
                 direction = unit(change)

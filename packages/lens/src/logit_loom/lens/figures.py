@@ -28,6 +28,22 @@ class Table(NamedTuple):
     columns: Sequence[str]
     """Empty for a table with no head."""
     rows: Sequence[Sequence[Cell | str]]
+    spare: int = 0
+    """How many columns after the first may be left out, from the left, where room is short."""
+
+    def within(self, width: int) -> "Table":
+        if not self.spare:
+            return self
+        columns = zip(self.columns, *self.rows, strict=True)
+        widths = [2 + max(len(as_cell(it).text) for it in column) for column in columns]
+        fitting = (n for n in range(self.spare) if widths[0] + sum(widths[n + 1 :]) - 2 <= width)
+        if not (cut := next(fitting, self.spare)):
+            return self
+        return Table(
+            f"{self.title} (the first {cut} columns have no room)",
+            [self.columns[0], *self.columns[cut + 1 :]],
+            [[row[0], *row[cut + 1 :]] for row in self.rows],
+        )
 
     @property
     def numeric(self) -> list[bool]:

@@ -24,7 +24,7 @@ from .subject import Subject
 from .weights import Floats
 
 _ROWS_AT_ONCE = 1024
-_POSITIONS_SHOWN = 8
+_POSITIONS_SHOWN = 32
 _ONE_AT_A_TIME = threading.Lock()
 """The limit on BLAS is the process's, and two that overlapped could leave it in place."""
 
@@ -62,7 +62,7 @@ class Trace(Result, frozen=True):
         columns = [shown(self.pieces[self.tokens[at]])[:12] for at in positions]
         title = "The best token after each block, coloured by its probability"
         if positions[0]:
-            title += f" (the last {len(positions)} of {len(self.tokens)} positions)"
+            title += f", at the last {len(positions)} of {len(self.tokens)} positions"
         rows: list[list[Cell | str]] = [
             [
                 str(layer.block),
@@ -73,7 +73,7 @@ class Trace(Result, frozen=True):
             ]
             for layer in self.layers
         ]
-        yield Table(title, ["block", *columns, "p", "entropy", "neurons"], rows)
+        yield Table(title, ["block", *columns, "p", "entropy", "neurons"], rows, len(positions) - 1)
 
 
 def trace_prompt(

@@ -10,6 +10,7 @@ from logit_loom.core.documents import Document
 from .figures import Cell, Figure, Passage, Scatter, Table, as_cell, printable
 
 _TEXT = "font:12px/1.4 ui-monospace,Menlo,Consolas,monospace;white-space:pre-wrap"
+_PRINTED_WIDTH = 120
 _COLUMNS, _LINES = 100, 32
 _CHARACTER, _LINE = 7.3, 15
 
@@ -35,6 +36,7 @@ def _plain(figure: Figure) -> str:
     figure = figure.as_passage() if isinstance(figure, Scatter) else figure
     if isinstance(figure, Passage):
         return printable(f"{figure.title}\n{''.join(cell.text for cell in figure.cells)}")
+    figure = figure.within(_PRINTED_WIDTH)
     lines = [
         line
         for row in (figure.columns, *figure.rows)

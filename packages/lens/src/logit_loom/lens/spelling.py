@@ -11,7 +11,6 @@ import numpy as np
 from logit_loom.core import (
     Add,
     ControlVector,
-    Incompatible,
     InvalidInput,
     ProjectOut,
     Scale,
@@ -26,17 +25,18 @@ from .subject import Subject
 from .weights import EMBEDDING
 
 USAGE = {
-    "skip": "skip BLOCKS",
-    "head": "head BLOCK.HEADS [FACTOR]",
-    "neuron": "neuron BLOCK.NEURONS [FACTOR]",
-    "expert": "expert BLOCK.EXPERTS [FACTOR]",
-    "route": "route BLOCK.EXPERTS [ODDS]",
-    "embed": "embed TOKEN OTHER [SHARE]",
-    "bias": "bias TOKEN AMOUNT",
-    "ban": "ban TOKEN",
-    "add": "add VECTOR [STRENGTH]",
-    "project": "project VECTOR [STRENGTH]",
+    "skip": ("BLOCKS", "Skip blocks, as in skip 12,20."),
+    "head": ("BLOCK.HEADS [FACTOR]", "Scale heads, by default to 0: head 11.3 0.5."),
+    "neuron": ("BLOCK.NEURONS [FACTOR]", "Likewise neurons: neuron 11.200-263."),
+    "expert": ("BLOCK.EXPERTS [FACTOR]", "Likewise the output of experts."),
+    "route": ("BLOCK.EXPERTS [ODDS]", "Multiply their odds at the router."),
+    "embed": ("TOKEN OTHER [SHARE]", 'Read a token as another: embed " cat" " dog".'),
+    "bias": ("TOKEN AMOUNT", 'Add to a logit: bias " the" -2.'),
+    "ban": ("TOKEN", 'Never choose a token: ban " the", or ban #260.'),
+    "add": ("VECTOR [STRENGTH]", "Add a steering vector, by its name or file."),
+    "project": ("VECTOR [STRENGTH]", "Take its direction out of the model."),
 }
+"""Each verb's arguments, and what it does."""
 MAX_SPELLING = 1024
 
 _RANGE = re.compile(r"\s*(\d{1,6})(?:-(\d{1,6}))?\s*")
@@ -81,33 +81,30 @@ class Speller:
         try:
             inspect.signature(method).bind(*rest)
         except TypeError:
-            raise InvalidInput(f"{checks.show(text)} should read: {USAGE[verb]}") from None
+            usage = f"{verb} {USAGE[verb][0]}"
+            raise InvalidInput(f"{checks.show(text)} should read: {usage}") from None
         return method(*rest), _number(strength)
 
     def skip(self, blocks: str) -> list[Change]:
-        return [skip(indices(blocks))]
+        return [skip([self._subject.block(block) for block in indices(blocks)])]
 
     def head(self, heads: str, factor: str = "0") -> list[Change]:
-        site, chosen = _units("head_output", heads)
-        return [Scale(site, _number(factor), chosen)]
+        return self._scale("head_output", heads, factor)
 
     def neuron(self, neurons: str, factor: str = "0") -> list[Change]:
-        site, chosen = _units("ffn_activations", neurons)
-        return [Scale(site, _number(factor), chosen)]
+        return self._scale("ffn_activations", neurons, factor)
 
     def expert(self, experts: str, factor: str = "0") -> list[Change]:
-        site, chosen = _units("expert_weights", experts)
-        return [Scale(site, _number(factor), chosen)]
+        return self._scale("expert_weights", experts, factor)
 
     def route(self, experts: str, factor: str = "0") -> list[Change]:
         """Multiplies an expert's odds at the router, so that at 0 others take its place."""
-        site, chosen = _units("router_logits", experts)
-        odds = checks.number("the odds", _number(factor), 0, 1e30)
-        shift = np.zeros(self._subject.topology.shape(site))
-        if chosen[-1] >= len(shift):
-            raise Incompatible(f"there are {len(shift)} experts, so no expert {chosen[-1]}")
-        shift[chosen] = math.log(odds) if odds else _NEVER
-        return [Add(site, shift)]
+        odds, changes = checks.number("the odds", _number(factor), 0, 1e30), list[Change]()
+        for site, chosen in self._units("router_logits", experts).items():
+            shift = np.zeros(self._subject.topology.shape(site))
+            shift[chosen] = math.log(odds) if odds else _NEVER
+            changes.append(Add(site, shift))
+        return changes
 
     def embed(self, token: str, other: str, share: str = "1") -> list[Change]:
         tokens = [self._subject.token(token), self._subject.token(other)]
@@ -150,11 +147,24 @@ class Speller:
         vector.check(self._subject.topology)
         return ControlVector(vector, blocks=indices(match[2])).vector if match else vector
 
+    def _scale(self, kind: SiteKind, text: str, factor: str) -> list[Change]:
+        units = self._units(kind, text)
+        return [Scale(site, _number(factor), chosen) for site, chosen in units.items()]
 
-def _units(kind: SiteKind, text: str) -> tuple[Site, list[int]]:
-    if not (match := re.fullmatch(r"(\d{1,6})\.(.+)", text)):
-        raise InvalidInput(f"{checks.show(text)} is not a block and its units, like 11.3 or 11.0-3")
-    return Site(kind, int(match[1])), indices(match[2])
+    def _units(self, kind: SiteKind, text: str) -> dict[Site, list[int]]:
+        """Of ``11.3``, ``11.0-3,7`` or ``11.3,12.4``."""
+        found: dict[Site, set[int]] = {}
+        for part in re.split(r",(?=\d+\.)", text):
+            if not (match := re.fullmatch(r"(\d{1,6})\.(.+)", part)):
+                raise InvalidInput(
+                    f"{checks.show(text)} is not a block and its units, like 11.3, 11.0-3 or "
+                    "11.3,12.4"
+                )
+            site = Site(kind, self._subject.block(int(match[1])))
+            chosen = indices(match[2])
+            Scale(site, 0, chosen[-1:]).check(self._subject.topology)
+            found.setdefault(site, set()).update(chosen)
+        return {site: sorted(chosen) for site, chosen in found.items()}
 
 
 def _number(word: str) -> float:

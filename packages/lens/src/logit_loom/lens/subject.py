@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import warnings
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from logit_loom.core import Closed, InvalidInput, Site, Topology, Unsupported, checks
+from logit_loom.core import Closed, InvalidInput, LoomWarning, Site, Topology, Unsupported, checks
 from logit_loom.core.files import StrPath, as_path, require_writable
 from logit_loom.core.prompts import Prompt
 from logit_loom.models import LocalModel
@@ -68,6 +69,9 @@ class Subject:
         """Those of these kinds that the model has."""
         return [site for site in self.topology.sites if site.kind in kinds]
 
+    def block(self, block: int) -> int:
+        return checks.integer("a block", block, 0, self.topology.blocks - 1)
+
     def require_sites(self, kind: str, purpose: str) -> list[Site]:
         if not (sites := self.sites(kind)):
             raise Unsupported(
@@ -99,6 +103,14 @@ class Subject:
                 f"{checks.show(token)} is {len(found)} tokens, not one: {parts}; a word usually "
                 "starts with a space"
             )
+        if len(token) > 1 and token.isalpha():
+            spaced = vocabulary.tokenize(b" " + data, continues=True)
+            if len(spaced) == 1:
+                message = (
+                    f"{token!r} is #{found[0]}, with no space before it; inside a sentence the "
+                    f"word is {f' {token}'!r}, #{spaced[0]}. Write either id to say which you mean"
+                )
+                warnings.warn(message, LoomWarning, stacklevel=2)
         return found[0]
 
     def piece(self, token: int) -> str:

@@ -142,6 +142,11 @@ class Graph:
             latest[node.name] = node
         return found
 
+    def input(self, node: Node, index: int) -> Node:
+        """One of ``inputs``, without the cost of listing them all unless it is a copy."""
+        source = node.inputs[index]
+        return self.inputs[node.address][index] if b"#" in source.name else source
+
     def products(self) -> Iterator[tuple[str, Node]]:
         """Each matrix product, with the name of its matrix."""
         for node in self:

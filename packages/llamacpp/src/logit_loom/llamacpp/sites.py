@@ -40,7 +40,7 @@ class Finder:
             product = self._graph.named(f"ffn_moe_weighted-{block}")
             if product is None or self.ranking(block) is None:
                 return None
-            outputs, weights = self._graph.inputs[product.address]
+            outputs, weights = (self._graph.input(product, n) for n in (0, 1))
             return None if outputs.operation == "REPEAT" else weights  # Llama 4 weighs the inputs.
         if kind in _NAMES:
             found = (self._graph.named(f"{name}-{block}") for name in _NAMES[kind])
@@ -48,7 +48,7 @@ class Finder:
         if kind in _PROJECTIONS:
             matrices = (f"blk.{block}.{name}.weight" for name in _PROJECTIONS[kind])
             uses = [node for matrix in matrices for node in self._products.get(matrix, ())]
-            return self._graph.inputs[uses[0].address][1] if len(uses) == 1 else None
+            return self._graph.input(uses[0], 1) if len(uses) == 1 else None
         if (output := self.find(Site("residual", block))) is None:
             return None
         if not (terms := self._terms(output, block)) or kind == "embedding":
@@ -64,7 +64,7 @@ class Finder:
         weights = self._graph.named(f"ffn_moe_weights-{block}")
         if chosen is None or weights is None or chosen.operation != "VIEW":
             return None
-        if self._graph.inputs[weights.address][-1].address != chosen.address:
+        if self._graph.input(weights, -1).address != chosen.address:
             return None
         return Node.from_address(chosen.view_src)
 
