@@ -1,18 +1,36 @@
-"""The guide's worker keeps the laws, and each law catches a worker that breaks it."""
+"""Our worker and the guide's keep the laws, and each law catches a worker that breaks it."""
 
 from contextlib import suppress
 
 import pytest
 
 from logit_loom.core import Busy, Cancelled
+from logit_loom.diffusion import ImageLoom, ImageWorker, LoraUse, ProgramBuilder
 from logit_loom.executor import JobFailed
 from logit_loom.testing import ExecutorConformance
 from logit_loom.testing.executor_conformance import Trial
+from tests.support.images import files, lora_for, picture, plan_for, png
 from tests.testing.guide import examples
 
 guide = {"__name__": __name__, "pytest": pytest}
 exec(*examples("A resident worker"), guide)
 Sum, Adder, TestAdder = map(guide.get, ["Sum", "Adder", "TestAdder"])
+
+
+class TestImageWorker(ExecutorConformance):
+    @pytest.fixture
+    def executor(self):
+        return ImageWorker(ImageLoom.load(**files("krea2"), device="cpu", threads=1))
+
+    @pytest.fixture
+    def jobs(self):
+        b, plan = ProgramBuilder(), plan_for("krea2", width=16, steps=1, strength=1)
+        style = LoraUse(b.input("style", "lora"))
+        made = b.generate(plan, source=b.input("photo", "image"), loras=[style])
+        b.output("picture", made)
+        b.output("checkpoint", made.checkpoint)
+        return [(b.build(), {"photo": png(picture(16)), "style": lora_for("krea2").read_bytes()})]
+
 
 JOBS = [(Sum(), {"numbers": bytes(range(1, 20))}), (Sum(5), {"numbers": b"\4\4"})]
 DEFECTS = []

@@ -1,5 +1,6 @@
 """Our image backends and the guide's keep the laws, and each law catches one that breaks it."""
 
+import contextlib
 import inspect
 import itertools
 import subprocess
@@ -9,8 +10,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from logit_loom.core import InvalidInput
-from logit_loom.diffusion import Applied, ImageLoom, Schedule
+from logit_loom.core import InvalidInput, Site
+from logit_loom.diffusion import Applied, ImageLoom, ImageSite, Schedule
 from logit_loom.testing import ImageConformance, tiny_lora
 from logit_loom.testing.image_examiner import ImageExaminer
 from tests.support.images import files
@@ -43,10 +44,14 @@ class TestOurs(ImageConformance):
         return tiny_lora(tmp_path / "lora.safetensors", LAYERS[kind]) if kind in LAYERS else None
 
 
-class Tint(guide["Tint"]):
-    """With LoRAs, each of which adds its scale to the output."""
+BLOCKS = Site.each("denoiser", range(2))
 
-    shift = 0
+
+class Tint(guide["Tint"]):
+    """With LoRAs, each of which adds its scale to the output, and two blocks that double it."""
+
+    sites = tuple(ImageSite(site, str(site), (3,), ("image",)) for site in BLOCKS)
+    shift, tapped, visit = 0, (), None
 
     def adapt(self, loras):
         self.shift = 0
@@ -54,9 +59,28 @@ class Tint(guide["Tint"]):
         self.shift = sum(lora.scale for lora in loras)
         return [Applied(2, 2) for _ in loras]
 
-    def evaluate(self, *arguments):
-        evaluation = super().evaluate(*arguments)
-        return evaluation._replace(output=evaluation.output + self.shift)
+    def rescale(self, scales):
+        self.shift = sum(scales)
+
+    def count_rows(self, scene):
+        branches = ["positive", "negative"][: 1 + (scene.negative_prompt is not None)]
+        return {(s, b, "image"): scene.width * scene.height for s in BLOCKS for b in branches}
+
+    def tap(self, sites, visit):
+        self.tapped, self.visit = sites, visit
+
+    def block(self, site, branch, before):
+        rows = before * 2
+        if site in self.tapped:
+            self.visit(site, branch, "image", rows, before if self.tapped[site] else None)
+        return rows
+
+    def evaluate(self, latent, sigma, conditioning, branch):
+        evaluation = super().evaluate(latent, sigma, conditioning, branch)
+        rows = evaluation.output.reshape(3, -1).T / 4
+        for site in BLOCKS:
+            rows = self.block(site, branch, rows)
+        return evaluation._replace(output=rows.T.reshape(latent.shape) + self.shift)
 
 
 def shaped(**fields):
@@ -196,6 +220,58 @@ class KeepsHalfAStack(Tint):
         applied = super().adapt([lora for lora in loras if lora.path.exists()])
         self.require(len(applied) == len(loras), "no such LoRA")
         return applied
+
+
+@breaks("rescaling_equals_adapting_afresh")
+class MultipliesTheScales(Tint):
+    def rescale(self, scales):
+        self.shift *= sum(scales)
+
+
+@breaks("a_tap_shows_the_rows_that_were_counted_and_changes_nothing")
+class ForgetsTheNegativeRows(Tint):
+    def count_rows(self, scene):
+        return super().count_rows(scene._replace(negative_prompt=None))
+
+
+@breaks("a_tap_shows_the_rows_that_were_counted_and_changes_nothing")
+class GivesTheOutputAsTheInput(Tint):
+    def tap(self, sites, visit):
+        super().tap(sites, lambda *shown: visit(*shown[:4], shown[3]))
+
+
+@breaks("a_tap_shows_the_rows_that_were_counted_and_changes_nothing")
+class RoundsWhatItShows(Tint):
+    def block(self, site, branch, before):
+        rounded = np.float32(np.float16(before)) if self.tapped else before
+        return super().block(site, branch, rounded)
+
+
+@breaks("an_edit_reaches_its_own_branch_and_ends_with_its_tap")
+class IgnoresEdits(Tint):
+    def block(self, site, branch, before):
+        super().block(site, branch, before)
+        return before * 2
+
+
+@breaks("an_edit_reaches_its_own_branch_and_ends_with_its_tap")
+class SwapsTheBranches(Tint):
+    def block(self, site, branch, before):
+        return super().block(site, "positive" if branch == "negative" else "negative", before)
+
+
+@breaks("an_edit_reaches_its_own_branch_and_ends_with_its_tap")
+class KeepsItsTap(Tint):
+    def tap(self, sites, visit):
+        super().tap(sites or self.tapped, visit or self.visit)
+
+
+@breaks("a_visits_error_reaches_the_caller")
+class SwallowsErrors(Tint):
+    def block(self, site, branch, before):
+        with contextlib.suppress(ArithmeticError):
+            return super().block(site, branch, before)
+        return before * 2
 
 
 @breaks("restore_is_exact")

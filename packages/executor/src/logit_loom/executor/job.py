@@ -29,7 +29,7 @@ class Job:
 
     def require(self, *, inputs: Collection[str], outputs: Mapping[str, int]) -> None:
         """Before any work, reject a job that lacks just these inputs, or room for just these
-        outputs. Where an output's size is not known yet, give the least that it can be.
+        outputs. A size that is not known yet may be a bound: ``stage`` checks the true one.
         """
         _require_names("input", self.inputs, inputs)
         if self.capacities is not None:

@@ -31,6 +31,11 @@ class Tripwire(CancellationToken):
         return super().cancelled
 
 
+def require_blank(buffers: Buffers) -> None:
+    written = [name for name, buffer in buffers.items() if buffer.strip(FILLER)]
+    assert not written, "a job that failed wrote outputs"
+
+
 class Trial:
     """One job of a worker's, and what it gave when it first ran."""
 
@@ -45,15 +50,16 @@ class Trial:
         """The numbers of its polls, or an even spread of them from the first to the last."""
         return sorted({1 + n * (self.polls - 1) // (MAX_TRIPS - 1) for n in range(MAX_TRIPS)})
 
-    def buffers(self, spare: int = 0) -> Buffers:
-        return {name: bytearray(FILLER * (len(it) + spare)) for name, it in self.outputs.items()}
+    def buffers(self) -> Buffers:
+        """With room to spare: a worker may ask for the most that an output could take."""
+        return {k: bytearray(FILLER * (2 * len(it) + 2**20)) for k, it in self.outputs.items()}
 
     def require_fails(self, failure: str, **changes: Any) -> None:
         given = {"inputs": self.inputs, "outputs": self.buffers(), **changes}
         with pytest.raises(JobFailed) as caught:
             self.executor.execute(self.plan, **given)
         assert caught.value.failure == failure, f"{caught.value}; it should be {failure}"
-        assert not any(it.strip(FILLER) for it in given["outputs"].values()), "it wrote an output"
+        require_blank(given["outputs"])
 
     def require_repeats(self) -> None:
         assert self.executor.state == "ready"
@@ -88,13 +94,13 @@ class ExecutorConformance:
     ) -> None:
         for trial in trials:
             inputs = {name: bytearray(data) for name, data in trial.inputs.items()}
-            buffers = trial.buffers(spare=3)
+            buffers = trial.buffers()
             outputs = {name: Output(buffer) for name, buffer in buffers.items()}
             trial.executor.execute(trial.plan, inputs=inputs, outputs=outputs)
             assert inputs == trial.inputs
             for name, data in trial.outputs.items():
-                assert bytes(buffers[name]) == data + FILLER * 3
-                assert outputs[name].written == len(data)
+                assert outputs[name].read() == data
+                assert not buffers[name][len(data) :].strip(FILLER), "it wrote past an output"
             for buffer in (*inputs.values(), *buffers.values()):
                 buffer.clear()  # BufferError, if a view of it is still held.
 
@@ -145,7 +151,7 @@ class ExecutorConformance:
                     trial.executor.execute(
                         trial.plan, inputs=trial.inputs, outputs=outputs, cancel=cancel
                     )
-                assert outputs == trial.buffers(), "it wrote an output"
+                require_blank(outputs)
             trial.require_repeats()
 
     def test_a_running_worker_is_busy(self, trials: list[Trial]) -> None:

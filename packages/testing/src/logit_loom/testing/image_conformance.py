@@ -11,11 +11,20 @@ from typing import Any
 import numpy as np
 import pytest
 
-from logit_loom.core import BackendError, CallbackError, Closed, InvalidInput, Unsupported
+from logit_loom.core import BackendError, CallbackError, Closed, InvalidInput, Site, Unsupported
 from logit_loom.core.files import StrPath
-from logit_loom.diffusion import Adaptable, ImageCheckpoint, ImageLoom, ImageModel, ImageStep, Lora
+from logit_loom.diffusion import (
+    Adaptable,
+    ImageCheckpoint,
+    ImageLoom,
+    ImageModel,
+    ImageStep,
+    Lora,
+    Rescalable,
+    Tappable,
+)
 
-from .image_examiner import OTHER_PROMPT, ImageExaminer
+from .image_examiner import OTHER_PROMPT, ImageExaminer, Recorder
 
 REFUSALS = InvalidInput, Unsupported, BackendError
 
@@ -195,6 +204,71 @@ class ImageConformance:
             model.adapt([Lora(path), Lora(f"{path}.absent.safetensors")])
         exam.require_same(exam.predict(), plain, "the model after a stack that failed")
 
+    def test_rescaling_equals_adapting_afresh(
+        self, exam: ImageExaminer, lora: StrPath | None
+    ) -> None:
+        model, path = _adaptable(exam, lora)
+        if not isinstance(model, Rescalable):
+            pytest.skip("the backend cannot rescale its LoRAs")
+        model.adapt([Lora(path, 0.25)])
+        conditioning = exam.model.condition(exam.scene())
+        expected = exam.predict(conditioning)
+        model.adapt([Lora(path, 2)])
+        exam.predict(conditioning)
+        model.rescale([0.25])
+        exam.require_same(exam.predict(conditioning), expected, "a rescaled stack")
+
+    def test_a_tap_shows_the_rows_that_were_counted_and_changes_nothing(
+        self, exam: ImageExaminer
+    ) -> None:
+        model, recorder = _tappable(exam), Recorder()
+        references = (exam.picture(),) if exam.topology.references else ()
+        scene = exam.guided_scene()._replace(references=references)
+        plain, published = exam.predictions(scene), {it.site: it for it in model.sites}
+        model.tap({site: site.block is not None for site in published}, recorder)
+        for branch, tapped in exam.predictions(scene).items():
+            exam.require_same(tapped, plain[branch], f"the {branch} branch under a tap")
+        assert {key: len(rows) for key, rows in recorder.rows.items()} == model.count_rows(scene)
+        assert list(dict.fromkeys(site for site, _, _ in recorder.rows)) == list(published)
+        for (site, branch, tokens), rows in recorder.rows.items():
+            assert (rows.shape[1:], rows.dtype.name) == (published[site].shape, "float32")
+            assert tokens in published[site].tokens
+            assert branch in published[site].branches
+            if site.block is not None:
+                before = recorder.before[site, branch, tokens]
+                assert before is not None, f"the input of {site} was asked for"
+                earlier = Site(site.kind, max(site.block - 1, 0)), branch, tokens
+                if site.block and earlier in recorder.rows:
+                    exam.require_same(before, recorder.rows[earlier], f"the input of {site}")
+
+    def test_an_edit_reaches_its_own_branch_and_ends_with_its_tap(
+        self, exam: ImageExaminer
+    ) -> None:
+        model, scene = _tappable(exam), exam.guided_scene()
+        untapped = exam.model.condition(scene)
+        plain = exam.predictions(scene, untapped)
+        for site in {it.site.kind: it.site for it in reversed(model.sites)}.values():
+            model.tap({site: False}, recorder := Recorder(negate="positive"))
+            edited = exam.predictions(scene, None if site.kind == "text_encoder" else untapped)
+            assert {visited for visited, _, _ in recorder.rows} == {site}
+            exam.require_differs(edited.pop("positive"), plain["positive"], f"an edit at {site}")
+            for branch, found in edited.items():
+                exam.require_same(found, plain[branch], f"the other branch of an edit at {site}")
+        model.tap({}, None)
+        exam.require_same(exam.predict(untapped), plain["positive"], "the model after its taps")
+
+    def test_a_visits_error_reaches_the_caller(self, exam: ImageExaminer) -> None:
+        def fail(*_: object, **__: object) -> bool:
+            raise ZeroDivisionError
+
+        model, plain = _tappable(exam), exam.predict()
+        for published in (model.sites[0], model.sites[-1]):
+            model.tap({published.site: False}, fail)
+            with pytest.raises(ZeroDivisionError):
+                exam.predict()
+        model.tap({}, None)
+        exam.require_same(exam.predict(), plain, "the model after a visit failed")
+
     def test_restore_is_exact(self, exam: ImageExaminer, tmp_path: Path) -> None:
         """The solvers are those that draw noise as they go, and that have a history."""
         for solver in ("euler_a", "dpmpp_2m"):
@@ -243,3 +317,9 @@ def _adaptable(exam: ImageExaminer, lora: StrPath | None) -> tuple[Adaptable, St
     if lora is None:
         pytest.skip("add a fixture `lora`, with the path of a LoRA that fits the model")
     return exam.model, lora
+
+
+def _tappable(exam: ImageExaminer) -> Tappable:
+    if not isinstance(exam.model, Tappable) or not exam.model.sites:
+        pytest.skip("the model has no sites")
+    return exam.model

@@ -4,12 +4,33 @@ from typing import Any
 
 import numpy as np
 
+from logit_loom.core import Site
 from logit_loom.diffusion import Conditioning, ImageLoom, ImageModel, ImagePlan, Scene
 from logit_loom.diffusion.backend import Branch
+from logit_loom.diffusion.sites import BRANCHES, Rows, Tokens
 from logit_loom.diffusion.tensors import Pixels, Tensor
 
 PROMPT, OTHER_PROMPT = "a red fox", "fog over the old harbour"
 STEPS = 3
+
+
+class Recorder:
+    """A visit that keeps all that it is shown, and may negate the rows of one branch."""
+
+    def __init__(self, negate: Branch | None = None) -> None:
+        self.rows: dict[tuple[Site, Branch, Tokens], Rows] = {}
+        self.before: dict[tuple[Site, Branch, Tokens], Rows | None] = {}
+        self._negate = negate
+
+    def __call__(
+        self, site: Site, branch: Branch, tokens: Tokens, rows: Rows, before: Rows | None
+    ) -> bool:
+        key = site, branch, tokens
+        assert key not in self.rows, f"one pass visited {key} twice"
+        self.rows[key], self.before[key] = rows.copy(), None if before is None else before.copy()
+        if branch == self._negate:
+            rows *= -1
+        return branch == self._negate
 
 
 class ImageExaminer:
@@ -26,6 +47,9 @@ class ImageExaminer:
 
     def scene(self, **changes: Any) -> Scene:
         return Scene(self.prompt, None, self.width, self.height)._replace(**changes)
+
+    def guided_scene(self) -> Scene:
+        return self.scene(negative_prompt=OTHER_PROMPT if self.topology.text else None)
 
     def plan(self, **changes: Any) -> ImagePlan:
         size = {"width": self.width, "height": self.height}
@@ -51,6 +75,15 @@ class ImageExaminer:
             conditioning = self.model.condition(self.scene())
         output, c_skip, c_out = self.model.evaluate(self.latent(seed), sigma, conditioning, branch)
         return output * np.float32(c_out) + self.latent(seed) * np.float32(c_skip)
+
+    def predictions(
+        self, scene: Scene, conditioning: Conditioning | None = None
+    ) -> dict[Branch, Tensor]:
+        """One for each branch of a scene."""
+        if conditioning is None:
+            conditioning = self.model.condition(scene)
+        branches = BRANCHES[: 1 + (scene.negative_prompt is not None)]
+        return {branch: self.predict(conditioning, branch) for branch in branches}
 
     def results(self, conditioning: Conditioning, seed: int = 0) -> dict[str, Tensor]:
         """The arrays of one call of each kind, as they were returned."""
