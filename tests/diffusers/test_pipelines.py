@@ -207,3 +207,11 @@ def test_trained_weights_give_the_schedulers_picture_and_it_is_a_picture(monkeyp
     assert np.abs(out.latent - expected).max() < 1e-3
     assert np.abs(out.latent).max() < 1.2
     assert np.corrcoef(out.latent[..., 1:].ravel(), out.latent[..., :-1].ravel())[0, 1] > 0.8
+
+
+def test_the_backend_checks_its_arguments_when_it_is_called_directly():
+    model = shared("ddpm").backend
+    with pytest.raises(InvalidInput, match="did you mean 'karras'"):
+        model.schedule("karas", 3, 16, 16)
+    with pytest.raises(InvalidInput, match="the latent has 4 channels"):
+        model.decode(np.zeros((4, 16, 16), np.float32))

@@ -146,6 +146,8 @@ class Diffusers:
             return _Conditioning(branches)
 
     def schedule(self, name: str | None, steps: int, width: int, height: int) -> Schedule:
+        if name is not None:
+            checks.one_of("schedule", name, self.info.topology.schedules)
         failure = f"the {name or 'default'} schedule of {steps} steps does not suit this model"
         with self._running(failure, Unsupported) as family:
             try:
@@ -177,6 +179,7 @@ class Diffusers:
             return _array(family.encode(self._picture(pixels))[0])
 
     def decode(self, latent: Tensor) -> Tensor:
+        self.info.topology.picture_size(tensor("the latent", latent).shape)
         with self._running("the VAE did not run") as family:
             return _array(family.decode(self._batch(latent))[0].float() / 2 + 0.5)
 
