@@ -140,6 +140,18 @@ def test_a_batch_can_be_cancelled(threads, gpt2):
     assert not pool_threads()
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_batch_gives_all_that_was_read_before_its_source_failed(threads, gpt2):
+    def read():
+        yield from ("one", "two")
+        raise OSError("the disk is gone")
+
+    batch = gpt2.encode_batch(read(), threads=threads)
+    assert [gpt2.decode(next(batch)) for _ in range(2)] == [b"one", b"two"]
+    with pytest.raises(OSError, match="the disk is gone"):
+        next(batch)
+
+
 def test_a_cancellation_reaches_inside_a_long_text(gpt2):
     class Fuse(CancellationToken):
         polls = itertools.count()

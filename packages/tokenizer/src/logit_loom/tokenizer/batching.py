@@ -51,8 +51,9 @@ class Batch:
         self._kernel, self._pipeline, self._cancel = kernel, pipeline, cancel
 
     def run(self, texts: Iterable[str | bytes], threads: int, queue: int) -> Iterator[Ids]:
-        done, slices = 0, list[Ids]()
-        with closing(ordered_map(self._attempt, self._groups(texts), threads, queue)) as outcomes:
+        done, slices, failures = 0, list[Ids](), list[Exception]()
+        groups = self._groups(_until_failure(texts, failures))
+        with closing(ordered_map(self._attempt, groups, threads, queue)) as outcomes:
             for group, results, error in outcomes:
                 if group.whole is not None and error:  # Again, for its position in the whole.
                     error = self._attempt(_Group([group.whole])).error or error
@@ -67,6 +68,8 @@ class Batch:
                 done += len(results)
                 if error:
                     raise type(error)(f"text {done} of the batch: {error}")
+        if failures:
+            raise failures.pop()
 
     def _groups(self, texts: Iterable[str | bytes]) -> Iterator[_Group]:
         gathered: list[Any] = []
@@ -114,6 +117,15 @@ class Batch:
         out = trimmed(out, count)
         stops = [ends[taken - 1] for taken in itertools.accumulate(map(len, each))]
         return [out[start:stop] for start, stop in itertools.pairwise([0, *stops])]
+
+
+def _until_failure(texts: Iterable[Any], failures: list[Exception]) -> Iterator[Any]:
+    """The reading runs ahead, so its error has to wait for the texts that came before it."""
+    try:
+        for text in texts:  # noqa: UP028 - which would close the caller's generator with this one
+            yield text
+    except Exception as error:
+        failures.append(error)
 
 
 def _weight(text: object) -> int:

@@ -119,6 +119,8 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> bytes:
         """The exact bytes. A part of an encoding may start or end inside a character."""
         if isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind in "iu":
+            if ids.dtype == np.uint64 and ids.size:  # The largest would turn negative.
+                checks.token_id("ids", ids.max(), self.size)
             return self._kernel.decode(np.ascontiguousarray(ids, np.int64))
         return self._kernel.decode(np.array(checks.token_ids("ids", ids, self.size), np.int64))
 
