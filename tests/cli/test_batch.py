@@ -221,7 +221,7 @@ def test_the_commands_statuses(small):
     model, plans, output = small
     plans.write_text("{}")
     for arguments, status, says in [
-        (["-o", output], 1, "1 failed"),
+        (["-o", output], 1, "on line 1: plan is not valid: a plan starts from a prompt"),
         ([], 2, "--batch needs -o"),
         (["-o", output, "--seed", "1"], 2, "--seed cannot go with --batch"),
     ]:

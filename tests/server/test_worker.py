@@ -97,6 +97,7 @@ def test_fork_checkpoint_restore_and_reset(model, tmp_path):
     [
         (b"{", "not valid JSON"),
         (b"\xff\xfe", "not valid JSON"),
+        ('{"id": 2}'.encode("utf-16"), "looks like UTF-16"),
         (b"[1]", "is an object"),
         (b"[" * 500, "nests 500 deep"),
         (b" " * 2500, "longer than the limit"),

@@ -114,6 +114,8 @@ def run_batch(
                     for row, answer, attempts in _answers(pool, jobs, cancel):
                         results.add(row, answer, attempts)
                         show(results.count, total)
+    if results.first_failure:
+        note(results.first_failure)
     return Summary(total, results.count, resumed, results.failed)
 
 

@@ -78,6 +78,7 @@ class Results:
         self._file = path.open("a+b")
         self._synced = time.monotonic()
         self.count = self.failed = 0
+        self.first_failure: str | None = None
         if sys.platform != "win32":
             import fcntl
 
@@ -116,8 +117,7 @@ class Results:
         elif record.get("key") != self._key(row):
             problem = f"is not for the plan on line {row.line}, this model and this --exact"
         else:
-            self.count += 1
-            self.failed += "error" in record
+            self._count(row, record)
             return
         raise InvalidInput(
             f"{self._path} exists, and its row {self.count + 1} {problem}; "
@@ -134,10 +134,16 @@ class Results:
             record["attempts"] = attempts
         self._file.write(json.dumps(record | answer).encode() + b"\n")
         self._file.flush()
-        self.count += 1
-        self.failed += "error" in answer
+        self._count(row, answer)
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             self._sync()
+
+    def _count(self, row: Row, answer: dict[str, Any]) -> None:
+        self.count += 1
+        self.failed += "error" in answer
+        match answer:
+            case {"error": {"message": str(message)}} if self.first_failure is None:
+                self.first_failure = f"The first plan to fail is on line {row.line}: {message}"
 
     def close(self) -> None:
         with self._file:

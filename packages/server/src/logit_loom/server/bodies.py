@@ -26,7 +26,8 @@ def parse(data: bytes) -> Any:
     try:
         return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise Refusal(f"the request is not valid JSON: {error}", "invalid_json") from None
+        cause = "it looks like UTF-16; send UTF-8" if b"\0" in data[:4] else error
+        raise Refusal(f"the request is not valid JSON: {cause}", "invalid_json") from None
 
 
 def convert(value: object, kind: type[T]) -> T:
