@@ -454,14 +454,14 @@ def test_one_branchs_nan_does_not_linger_in_the_cache(zoo, options):
 
 
 def test_an_interrupt_before_the_first_node_leaves_no_stale_graph(zoo, monkeypatch):
-    def interrupt(address):
+    def interrupt(context):
         monkeypatch.undo()
         raise KeyboardInterrupt
 
     with zoo("dense").session(context=32, exact=True) as session, session.steer(Add(FIRST, V)):
         session.replace([7, 8])
         session.generate(max_tokens=3)
-        monkeypatch.setattr("logit_loom.llamacpp.hook.Graph", interrupt)
+        monkeypatch.setattr("llama_cpp.llama_perf_context", interrupt)
         with pytest.raises(KeyboardInterrupt):
             session.generate(max_tokens=3)
         session.replace(TOKENS)

@@ -78,6 +78,15 @@ def test_best_equals_a_stable_sort(seed, size, k, levels):
     assert best(logits, k).tolist() == sorted(range(size), key=lambda i: (-logits[i], i))[:k]
 
 
+@pytest.mark.parametrize("live", [0, 3, 39, 40, 41, 200, 20_001])
+@pytest.mark.parametrize("k", [1, 40, 64, 65])
+def test_best_of_a_whole_vocabulary_that_is_mostly_masked(live, k):
+    random, logits = np.random.default_rng(live), np.full(20_001, OFF, np.float32)
+    for places in (np.arange(live), random.permutation(logits.size)[:live]):
+        (line := logits.copy())[places] = random.integers(0, 50, live)
+        assert best(line, k).tolist() == np.lexsort((np.arange(line.size), -line))[:k].tolist()
+
+
 def test_each_stage_has_its_own_state():
     pipeline = Pipeline([count, count])
     assert [pipeline.apply([0])[0] for _ in range(3)] == [1, 2, 3]

@@ -20,7 +20,7 @@ def test_streaming_equals_searching_the_whole_output(pieces, sequences):
             assert shown == data[: min(starts)].decode(errors="replace")
             return
         assert stop is None
-    assert shown + stops.flush(held).text == data.decode(errors="replace")
+    assert shown + stops.flush(held)[0] == data.decode(errors="replace")
 
 
 def feed(stops, *pieces, held=Held()):  # noqa: B008

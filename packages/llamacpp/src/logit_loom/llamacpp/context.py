@@ -23,7 +23,7 @@ from logit_loom.core import (
 from logit_loom.core.backend import Logits
 
 from .adapters import AdapterStore
-from .batch import Batch, read_floats
+from .batch import Batch
 from .engine import Handle, Owner, api, recent_errors, uninterrupted
 from .opening import new_context
 from .states import load_state, save_state
@@ -97,12 +97,7 @@ class LlamaContext:
             else:
                 self._batch.process(context, rows)
             self._lengths = lengths
-            return self._logits(context, wanted)
-
-    def _logits(self, context: Handle, count: int) -> Logits:
-        if not count:
-            return np.empty((0, self._vocabulary_size), np.float32)
-        return read_floats(api.llama_get_logits(context), count, self._vocabulary_size)
+            return self._batch.logits(context, wanted, self._vocabulary_size)
 
     def decode_tapped(self, rows: Sequence[Row], tap: Tap) -> Logits:
         with self._claim():
@@ -110,36 +105,30 @@ class LlamaContext:
             lengths, self._lengths = self._lengths, {}
             wanted = self._check(rows, lengths)
             parts = list(self._splitting.split(rows)) if len(rows) > 1 else [(0,)]
-            widened = self._widened(rows, tap)
+            if not self._visible.issuperset(tap.sites):
+                self._info.topology.shape(next(iter(tap.sites.keys() - self._visible)))
+                raise Unsupported("attention weights need an allocation with attention=True")
+            widened = self._widened(rows, tap) if wanted < len(rows) else None
             tapper, context = self._tapper or self._reopen(), self._owner.get()
-
-            def run(rows: Sequence[Row]) -> Iterator[int]:
+            if widened:  # More rows in the last block could change how the others round.
+                undo = self._undo(context, rows) if wanted else None
                 for part in parts:
-                    members = [rows[index] for index in part]
-                    tapper.process(context, self._batch, members, part, tap)
-                    yield sum(row.wants_logits for row in members)
-
-            if widened and not wanted:
-                logits = [self._logits(context, 0) for _ in run(widened)]
-            else:
-                if widened:  # More rows in the last block could change how the others round.
-                    undo = self._undo(context, rows)
-                    list(run(widened))
-                    undo()
-                logits = [self._logits(context, count) for count in run(rows)]
+                    tapper.process(context, self._batch, widened, part, tap)
+                if not undo:
+                    self._lengths = lengths
+                    return self._batch.logits(context, 0, self._vocabulary_size)
+                undo()
+            logits = []
+            for part in parts:
+                count = tapper.process(context, self._batch, rows, part, tap)
+                logits.append(self._batch.logits(context, count, self._vocabulary_size))
             self._lengths = lengths
-        if len(logits) == 1:
-            return logits[0]
-        order = [index for part in parts for index in part if rows[index].wants_logits]
-        return np.concatenate(logits)[np.argsort(order)]
+        return logits[0] if len(logits) == 1 else _in_order(logits, parts, rows)
 
     def _widened(self, rows: Sequence[Row], tap: Tap) -> list[Row] | None:
         """The rows with logits wanted of more, if only that brings them to the tap's sites."""
-        cropped, extra = self._shared.get().cropped, set[int]()
-        for site in tap.sites.keys() - self._visible:
-            self._info.topology.shape(site)
-            raise Unsupported("attention weights need an allocation with attention=True")
-        for site in cropped.intersection(tap.sites):
+        extra = set[int]()
+        for site in self._shared.get().cropped.intersection(tap.sites):
             extra.update(tap.sites[site])
         if not extra or all(rows[index].wants_logits for index in extra):
             return None
@@ -284,3 +273,8 @@ class LlamaContext:
         self._owner.close()
         self._shared.close()
         self._recent = []
+
+
+def _in_order(logits: list[Logits], parts: Sequence[Sequence[int]], rows: Sequence[Row]) -> Logits:
+    order = [index for part in parts for index in part if rows[index].wants_logits]
+    return np.concatenate(logits)[np.argsort(order)]

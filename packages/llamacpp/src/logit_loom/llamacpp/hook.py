@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 
 from .engine import api
-from .graph import Graph
 
 # Only the first argument, the node. The others would be converted a thousand times a token.
 _Callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_size_t)
@@ -15,7 +14,7 @@ _NEXT_DECODE = 0
 
 @dataclass
 class _Decode:
-    begin: Callable[[Graph], Iterable[int]] | None = None
+    begin: Callable[[int], Iterable[int]] | None = None
     reach: Callable[[int], None] | None = None
     error: BaseException | None = None
 
@@ -38,10 +37,10 @@ class Hook:
     def run(
         self,
         process: Callable[[], None],
-        begin: Callable[[Graph], Iterable[int]] | None = None,
+        begin: Callable[[int], Iterable[int]] | None = None,
         reach: Callable[[int], None] | None = None,
     ) -> None:
-        """Decode. ``begin`` gives the addresses of the nodes at which to call ``reach``."""
+        """Decode. From the first node's address, ``begin`` gives those at which to ``reach``."""
         decode = self._decode
         try:
             decode.begin, decode.reach = begin, reach
@@ -68,7 +67,7 @@ def _answers(decode: _Decode) -> Generator[bool, int, None]:
                     stops = idle
                     address = yield False
                     if decode.begin and address != _NEXT_DECODE:
-                        stops = idle.union(decode.begin(Graph(address)))
+                        stops = idle.union(decode.begin(address))
                     continue
                 computed = True
                 yield True

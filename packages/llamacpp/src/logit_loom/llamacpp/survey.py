@@ -32,8 +32,8 @@ def look(
 ) -> None:
     """Decode a few rows in a context of their own, and show the graph."""
 
-    def begin(graph: Graph) -> Sequence[int]:
-        see(graph)
+    def begin(first: int) -> Sequence[int]:
+        see(Graph(first))
         return ()
 
     hook, allocation = Hook(), Allocation(_ROWS, batch=_ROWS, attention=True)

@@ -69,20 +69,24 @@ class Tapper:
         self.hook.run(lambda: batch.process(context, rows))
 
     def process(
-        self, context: Handle, batch: Batch, rows: Sequence[Row], indices: Sequence[int], tap: Tap
-    ) -> None:
-        """Decode one micro-batch: these rows, which have these indices in their call."""
-        reached, visit, count = [], tap.visit, len(rows)
-        outputs = [index for index, row in zip(indices, rows, strict=True) if row.wants_logits]
+        self, context: Handle, batch: Batch, call: Sequence[Row], indices: Sequence[int], tap: Tap
+    ) -> int:
+        """Decode one micro-batch, the rows of a call at these indices. Counts its outputs."""
+        reached, visit, count = [], tap.visit, len(indices)
+        rows, outputs = [], []
+        for index in indices:
+            rows.append(call[index])
+            if call[index].wants_logits:
+                outputs.append(index)
 
         # Forgotten until this decode succeeds: one that is interrupted may go by unseen.
         known, self._found_for, sites, reuses = self._found_for, None, tuple(tap.sites), 0
 
-        def begin(graph: Graph) -> Mapping[int, _Stop]:
+        def begin(first: int) -> Mapping[int, _Stop]:
             nonlocal reuses
             reuses = api.llama_perf_context(context).n_reused
             if known != (reuses - 1, sites):
-                self._stops = dict(self._find(Finder(graph), sites))
+                self._stops = dict(self._find(Finder(Graph(first)), sites))
             return self._stops
 
         def reach(address: int) -> None:
@@ -109,6 +113,7 @@ class Tapper:
                 "this decode up in an unknown way; decode one branch at a time"
             )
         self._found_for = reuses, sites
+        return len(outputs)
 
     def _find(self, finder: Finder, sites: Sequence[Site]) -> Iterator[tuple[int, _Stop]]:
         for site in sites:

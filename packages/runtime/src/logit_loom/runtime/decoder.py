@@ -1,7 +1,8 @@
 """The only caller of a backend's context."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 from weakref import WeakSet
 
@@ -153,13 +154,14 @@ class Decoder:
             if start < stop:
                 slot.plain = len(slot) if not start or slot.plain == len(slot) else None
                 self._slots.add(slot)
-                stretches.append(Stretch(slot, start, stop))
+                stretches.append((slot, start, stop))
                 chunk = enumerate(slot.history[start:stop].tolist(), start)
                 rows += [Row(token, slot.index, at, at >= first) for at, token in chunk]
         if rows:
             lines, tapped = self._decode(stretches, rows, filled.failures)
-            for (slot, _, stop), own in zip(stretches, lines, strict=True):
+            for slot, _, stop in stretches:
                 if slot not in filled.failures:
+                    own = lines[slot]
                     slot.filled(stop, own[-1].copy() if len(own) and stop == len(slot) else None)
                     filled.logits.extend(
                         (slot, at, line) for at, line in enumerate(own, stop - len(own))
@@ -170,51 +172,88 @@ class Decoder:
             self._scrub()
         return filled
 
-    def push(
-        self, slots: Sequence[Slot], tokens: Sequence[int], drafts: Mapping[Slot, Sequence[int]]
-    ) -> Failures:
+    def push(self, tokens: Mapping[Slot, int], drafts: Mapping[Slot, Sequence[int]]) -> Failures:
         """Add one token to each of these slots, and decode its draft, if any, behind that.
 
         That is one decode call for each stack of adapters, unless the rows outnumber a batch's.
         A token that was in the last draft needs none.
         """
-        failures, scrubs = Failures(), self._scrubs
-        groups: dict[tuple[object, ...] | None, list[tuple[Slot, int]]] = {self._adapted: []}
-        for slot, token in zip(slots, tokens, strict=True):
-            if not slot.foresaw(token):
+        failures: Failures = {}
+        scrubs = self._scrubs
+        groups: dict[tuple[object, ...] | None, list[Slot]] = {self._adapted: []}
+        for slot in tokens:
+            if not (slot.ahead and slot.foresaw(tokens[slot])):
                 try:
-                    groups.setdefault(self._ready(slot, slot in drafts), []).append((slot, token))
+                    groups.setdefault(self._ready(slot, slot in drafts), []).append(slot)
                 except LoomError as error:
                     failures[slot] = error
         if self._scrubs != scrubs:  # While one caught up. What the others had ready is gone.
-            left = [pair for pair in zip(slots, tokens, strict=True) if pair[0] not in failures]
-            return failures | self.push([s for s, _ in left], [t for _, t in left], drafts)
-        decoded = []
-        for keys, group in groups.items():
-            try:
-                if group and keys != self._adapted:
-                    self._adapt(group[0][0].trail.at(len(group[0][0])).program)
-            except LoomError as error:
-                failures.update((slot, error) for slot, _ in group)
+            left = {slot: token for slot, token in tokens.items() if slot not in failures}
+            return failures | self.push(left, drafts)
+        decoded: dict[Slot, tuple[Logits, Pass | None]] = {}
+        for keys in groups:
+            if group := groups[keys]:
+                try:
+                    if keys != self._adapted:
+                        self._adapt(group[0].trail.at(group[0].length).program)
+                except LoomError as error:
+                    failures.update(dict.fromkeys(group, error))
+                else:
+                    decoded |= self._decode_next(group, tokens, drafts, failures)
+        for slot in tokens:
+            if slot in failures:
                 continue
-            for stretches, rows in self._calls(group, drafts):
-                decoded.append((stretches, rows, *self._decode(stretches, rows, failures)))
-        for stretches, rows, lines, tapped in decoded:
-            asked = (row.token for row in rows if row.wants_logits)
-            for (slot, _, stop), own in zip(stretches, lines, strict=True):
-                ahead = [(next(asked), line, tapped and tapped.commit) for line in own]
-                if slot not in failures:
-                    slot.ahead.extend(ahead)  # type: ignore[arg-type]
-                    slot.plain = slot.plain if stop == len(slot) + 1 else None
-        for slot in slots:
-            if slot not in failures:
-                token, logits, commit = slot.ahead.popleft()
-                slot.take(token, logits)
-                if commit:
-                    commit(slot, slot.cached)
+            if slot in decoded:
+                lines, tapped = decoded[slot]
+                logits = lines[0]
+                if len(lines) > 1:
+                    slot.ahead.extend(zip(drafts[slot], lines[1:], repeat(tapped)))
+                    slot.plain = None
+            else:
+                _, logits, tapped = slot.ahead.popleft()
+            slot.take(tokens[slot], logits)
+            if tapped and slot.captures:
+                tapped.commit(slot, slot.cached)
         if self._tainted:
             self._scrub()
         return failures
+
+    def _decode_next(
+        self,
+        group: Sequence[Slot],
+        tokens: Mapping[Slot, int],
+        drafts: Mapping[Slot, Sequence[int]],
+        failures: Failures,
+    ) -> dict[Slot, tuple[Logits, Pass | None]]:
+        """The logits after each slot's token and those of its draft, and the pass that saw them."""
+        stretches: list[Stretch] = []
+        rows: list[Row] = []
+        calls = [(stretches, rows)]
+        for slot in group:
+            start = slot.cached
+            if start == slot.length and slot not in drafts:
+                own = [Row(tokens[slot], slot.index, start, True)]
+            else:
+                own = self._rows(slot, [tokens[slot], *drafts.get(slot, ())])
+            if len(rows) + len(own) > self._batch:
+                calls.append((stretches := [], rows := []))
+            stretches.append((slot, start, start + len(own)))
+            rows += own
+        decoded = {}
+        for stretches, rows in calls:
+            lines, tapped = self._decode(stretches, rows, failures)
+            for slot in lines:
+                decoded[slot] = lines[slot], tapped
+        return decoded
+
+    def _rows(self, slot: Slot, more: Sequence[int]) -> list[Row]:
+        """What the backend lacks of a history, and as many more tokens as one call can take."""
+        start = slot.cached
+        tokens = [*slot.history[start:].tolist(), *more]
+        stop = self._reach(slot, start, start + min(len(tokens), self._batch))
+        return [
+            Row(tokens[at - start], slot.index, at, at >= slot.length) for at in range(start, stop)
+        ]
 
     def _scrub(self) -> None:
         """A masked cell still counts as zero times its NaN, so every slot has to start again."""
@@ -229,7 +268,7 @@ class Decoder:
         """Make a slot ready for its next token, and give the keys of that token's adapters."""
         if slot.ragged:
             self._trim(slot)
-        if slot.cached < len(slot):  # The cache was lost, though the logits are known.
+        if slot.cached < slot.length:  # The cache was lost, though the logits are known.
             # After a rejected draft that is a few tokens, which can go along with the next.
             few = slot.mark is not None and len(slot) - slot.cached < min(
                 _LAG, self.allocation.batch
@@ -241,30 +280,7 @@ class Decoder:
                 self.catch_up(slot)
         if drafts:
             self.mark(slot)
-        return slot.trail.at(len(slot)).program.adapter_keys if slot.trail.steered else ()
-
-    def _calls(
-        self, group: Sequence[tuple[Slot, int]], drafts: Mapping[Slot, Sequence[int]]
-    ) -> Iterator[tuple[list[Stretch], list[Row]]]:
-        stretches: list[Stretch] = []
-        rows: list[Row] = []
-        for slot, token in group:
-            start, length = slot.cached, len(slot)
-            if start == length and slot not in drafts:
-                own = [Row(token, slot.index, start, True)]
-            else:
-                tokens = [*slot.history[start:].tolist(), token, *drafts.get(slot, ())]
-                kept = tokens[
-                    : self._reach(slot, start, start + min(len(tokens), self._batch)) - start
-                ]
-                own = [Row(it, slot.index, at, at >= length) for at, it in enumerate(kept, start)]
-            if len(rows) + len(own) > self._batch:
-                yield stretches, rows
-                stretches, rows = [], []
-            stretches.append(Stretch(slot, start, start + len(own)))
-            rows += own
-        if rows:
-            yield stretches, rows
+        return slot.trail.at(slot.length).program.adapter_keys if slot.trail.adapted else ()
 
     def _reach(self, slot: Slot, start: int, stop: int) -> int:
         """How far towards ``stop`` a slot's positions have the adapters that are set."""
@@ -340,41 +356,35 @@ class Decoder:
 
     def _decode(
         self, stretches: Sequence[Stretch], rows: Sequence[Row], failures: Failures
-    ) -> tuple[Iterable[Logits], Pass | None]:
-        """One call. Gives each stretch's lines of logits, and adds to ``failures``."""
+    ) -> tuple[dict[Slot, Logits], Pass | None]:
+        """One call. Gives each slot's lines of logits, and adds to ``failures``."""
         tapped = None
         for slot, _, _ in stretches:
-            self._shared |= slot.index > 0
             slot.ragged = True  # Until the caller has recorded the rows, whatever interrupts it.
-            if not tapped and (slot.captures or slot.trail.steered):
-                tapped = Pass(stretches, self.supplies)
-            self._steered |= slot.trail.steered
+            if slot.index:
+                self._shared = True
+            if slot.trail.steered or slot.captures:
+                self._steered |= slot.trail.steered
+                tapped = tapped or Pass(stretches, self.supplies)
         try:
             if tapped and (tap := tapped.tap):
                 logits = self._call(self._context.decode_tapped, rows, tap)
             else:
                 logits = self._call(self._context.decode, rows)
         except LoomError as error:
-            failures.update((slot, error) for slot, _, _ in stretches)
-            return [()] * len(stretches), None  # type: ignore[list-item]
-        if len(stretches) == 1:
-            lines = [logits]
-        else:
-            lines, row, line = [], 0, 0
-            for _, start, stop in stretches:
-                count = sum(wanted for _, _, _, wanted in rows[row : row + stop - start])
-                lines.append(logits[line : line + count])
-                row, line = row + stop - start, line + count
+            for slot, _, _ in stretches:
+                failures[slot] = error
+            return {}, None
+        lines = {slot: logits} if len(stretches) == 1 else _share_out(logits, stretches, rows)
         unsound = tapped.unsound() if tapped and self._steered else []
-        if logits.size and not is_sound(logits):
-            pairs = zip(stretches, lines, strict=True)
-            unsound += [slot for (slot, _, _), own in pairs if own.size and not is_sound(own)]
+        if len(logits) and not is_sound(logits):
+            unsound += [slot for slot, own in lines.items() if own.size and not is_sound(own)]
         for slot in unsound:
             self._tainted = True
             steering = "its steering, or that of a branch beside it, is too strong"
             cause = steering if self._steered else "its weights are damaged"
             failures[slot] = BackendError(f"the model computed NaN or +inf; perhaps {cause}")
-        if tapped:
+        if tapped and tapped.failures:
             failures.update(tapped.failures)
         return lines, tapped
 
@@ -389,7 +399,8 @@ class Decoder:
             raise Poisoned(f"this session is poisoned: {self._poison}; open another") from error
 
     def _call(self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        self.require_usable()
+        if self._closed or self._poison:
+            self.require_usable()
         try:
             return method(*args, **kwargs)
         except (BackendError, InvalidInput):
@@ -397,3 +408,14 @@ class Decoder:
         except Exception as error:
             self._poison = f"the backend failed with {type(error).__name__}: {error}"
             raise Poisoned(f"this session is poisoned: {self._poison}; open another") from error
+
+
+def _share_out(
+    logits: Logits, stretches: Sequence[Stretch], rows: Sequence[Row]
+) -> dict[Slot, Logits]:
+    lines, row, line = {}, 0, 0
+    for slot, start, stop in stretches:
+        count = sum([wanted for _, _, _, wanted in rows[row : row + stop - start]])
+        lines[slot] = logits[line : line + count]
+        row, line = row + stop - start, line + count
+    return lines

@@ -1,7 +1,8 @@
 """One branch's tokens, and how much of them the backend holds."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from logit_loom.transforms.ranking import TokenIds
 
 from .capture import Capture
 from .trail import BLANK, Trail
+
+if TYPE_CHECKING:
+    from .tapping import Pass
 
 
 class Slot:
@@ -32,7 +36,7 @@ class Slot:
         self.plain: int | None = None
         """The prompt's length, while the cache is that of one prompt and then single steps."""
         self.trail = BLANK
-        self.ahead: deque[tuple[int, Logits, Callable[[Slot, int], None] | None]] = deque()
+        self.ahead: deque[tuple[int, Logits, Pass | None]] = deque()
         """A draft that the backend holds past the history: each token, the logits after it, and
         what hands its rows to the captures."""
         self.mark: int | None = None
@@ -40,37 +44,41 @@ class Slot:
         self.captures: list[Capture] = []
         self._former: tuple[Trail, Logits | None] | None = None
         """What to go back to, until the last position has been computed under a new trail."""
-        self._buffer = np.empty(0, np.int32)
-        self._length = 0
+        self.length = 0
+        """Of the history. The step reads this, since ``len`` would cost it a call."""
+        self._hold(np.empty(0, np.int32), 0)
+
+    def _hold(self, buffer: TokenIds, length: int) -> None:
+        shown = buffer.view()
+        shown.flags.writeable = False
+        self._buffer, self._shown, self.length = buffer, shown, length
 
     def __len__(self) -> int:
-        return self._length
+        return self.length
 
     @property
     def history(self) -> TokenIds:
         """A read-only view, in constant time. What it shows never changes afterwards."""
-        view = self._buffer[: self._length]
-        view.flags.writeable = False
-        return view
+        return self._shown[: self.length]
 
     def extend(self, tokens: Sequence[int]) -> None:
         if not tokens:
             return
-        end = self._length + len(tokens)
+        end = self.length + len(tokens)
         if end > self._buffer.size:
             self._grow(end)
-        self._buffer[self._length : end] = tokens
+        self._buffer[self.length : end] = tokens
         self.logits = None
-        self._length = end
+        self.length = end
 
     def take(self, token: int, logits: Logits) -> None:
         """Record one token that the backend has just decoded."""
-        if self._length == self._buffer.size:
-            self._grow(self._length)
-        self._buffer[self._length] = token
+        if self.length == len(self._buffer):
+            self._grow(self.length)
+        self._buffer[self.length] = token
         self.logits = None
-        self._length += 1
-        self.cached, self.ragged, self.logits = self._length, bool(self.ahead), logits
+        self.length += 1
+        self.cached, self.ragged, self.logits = self.length, bool(self.ahead), logits
 
     def foresaw(self, token: int) -> bool:
         """Whether this token has been decoded already, as part of a draft."""
@@ -83,12 +91,12 @@ class Slot:
     def filled(self, length: int, logits: Logits | None) -> None:
         """Record that the backend has decoded the history up to ``length``."""
         self.cached, self.ragged = length, False
-        if length == self._length:
+        if length == self.length:
             self.logits, self._former = logits, None
 
     def steer(self, trail: Trail) -> None:
         """Go on under a trail that is ours up to the last position, which may turn stale."""
-        last = self._length - 1
+        last = self.length - 1
         if trail.at(last).program != self.trail.at(last).program:
             self._former, self.logits = (self.trail, self.logits), None
             self.forget(last)
@@ -105,27 +113,27 @@ class Slot:
             capture._retract(length)
 
     def _grow(self, spare: int) -> None:
-        self._buffer = np.concatenate([self.history, np.empty(spare + 64, np.int32)])
+        self._hold(np.concatenate([self.history, np.empty(spare + 64, np.int32)]), self.length)
 
     def truncate(self, length: int) -> None:
-        if length < self._length:
+        if length < self.length:
             self.logits = self._former = None
             self.forget(length)
             self._retract(length)
             # With no room to spare, `extend` moves to a new buffer and old views stay true.
-            self._buffer, self._length = self._buffer[:length], length
+            self._hold(self._buffer[:length], length)
 
     def replace(self, tokens: Sequence[int], trail: Trail) -> None:
         """Set the history, keeping the cache of the prefix that it has in common."""
         self.truncate(self.shared(tokens, trail))
-        if (alike := self.trail.agreement(trail, in_origin=True)) < self._length:
+        if (alike := self.trail.agreement(trail, in_origin=True)) < self.length:
             self._retract(alike)
         self.trail = trail
-        self.extend(tokens[self._length :])
+        self.extend(tokens[self.length :])
 
     def shared(self, tokens: Sequence[int] | TokenIds, trail: Trail) -> int:
         """How many leading tokens the history has in common with these, under the same steering."""
-        common = min(len(tokens), self._length, self.trail.agreement(trail))
+        common = min(len(tokens), self.length, self.trail.agreement(trail))
         (different,) = (self._buffer[:common] != tokens[:common]).nonzero()
         return int(different[0]) if different.size else common
 
@@ -134,8 +142,8 @@ class Slot:
         self.cached, self.ragged, self.plain, self.logits = 0, True, None, None
         self.mark = None
         self._retract(0)
-        self._buffer, self._length, self.trail = history, len(history), trail
-        self.logits = logits
+        self._hold(history, len(history))
+        self.trail, self.logits = trail, logits
 
     def forget(self, length: int) -> None:
         """Count on the backend for no more than ``length`` tokens."""

@@ -1,9 +1,13 @@
-"""The text step. Everything that generates drives this one function."""
+"""The text step. Everything that generates drives this one function.
+
+A decode leaves the processor's caches cold, so each function that a step enters costs it some
+microseconds, however little it does. Hence the tests before calls that would do nothing.
+"""
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from logit_loom.core import Draw, LoomError
@@ -19,7 +23,7 @@ from .run import Progress, Run
 from .slot import Slot
 
 
-class Proposal(NamedTuple):
+class Proposal(msgspec.Struct):
     """A drawn token with all that follows from it. Nothing has changed yet."""
 
     run: Run
@@ -27,7 +31,7 @@ class Proposal(NamedTuple):
     event: Event
     progress: Progress
     stop: bytes | None
-    draft: Sequence[int] = ()
+    draft: Sequence[int]
 
 
 def advance(decoder: Decoder, runs: Sequence[Run]) -> None:
@@ -51,21 +55,24 @@ def advance(decoder: Decoder, runs: Sequence[Run]) -> None:
         proposals.sort(key=lambda proposal: proposal.run.slot.index)
     if not proposals:
         return
-    slots, tokens, drafts, foreseen = [], [], {}, set()
+    tokens, drafts, foreseen = {}, {}, []
     for proposal in proposals:
+        run, token = proposal.run, proposal.token
+        tokens[run.slot] = token
+        for follower in run.followers:
+            tokens[follower] = token
         if proposal.draft:
-            drafts[proposal.run.slot] = proposal.draft
-        elif proposal.run.slot.foresaw(proposal.token):
-            foreseen.add(proposal.run)
-        for slot in (proposal.run.slot, *proposal.run.followers):
-            slots.append(slot)
-            tokens.append(proposal.token)
-    if failures := decoder.push(slots, tokens, drafts):
+            drafts[run.slot] = proposal.draft
+        elif run.speculator and run.slot.foresaw(token):
+            foreseen.append(run)
+    if failures := decoder.push(tokens, drafts):
         proposals = [proposal for proposal in proposals if _survives(proposal.run, failures)]
-    for run, token, event, run.progress, run.stop, _ in proposals:
-        run.events.append(event)
+    for proposal in proposals:
+        run = proposal.run
+        run.progress, run.stop = proposal.progress, proposal.stop
+        run.events.append(proposal.event)
         if run.cursor:
-            run.cursor.take(token)
+            run.cursor.take(proposal.token)
         if run.speculator:
             run.speculator.count(run in foreseen)
     for proposal in proposals:
@@ -142,29 +149,30 @@ def _propose(decoder: Decoder, run: Run, raw: Logits) -> Proposal | None:
         run.end("end")
         return None
 
+    del logits  # Its memory is in the processor's cache, and a log-probability can have it next.
     piece = decoder.vocabulary.piece(draw.token)
     text, held, stop = request.stops.feed(progress.held, piece)
     count = request.logprobs
     logprob = None if count is None else measures.logprob(raw, draw.token, count)
-    metrics, surprisals = _measure(run, raw, draw, position)
-    event = Event(draw.token, piece, len(slot), text, logprob, metrics)
+    metrics, surprisals = None, progress.surprisals
+    if request.model_metrics or request.sampled_metrics:
+        metrics, surprisals = _measure(run, raw, draw, position)
+    event = Event(draw.token, piece, slot.length, text, logprob, metrics)
     draft: Sequence[int] = ()
     pace, limit = progress.pace, run.limits.max_tokens
     if run.speculator and not stop:
         left = None if limit is None else limit - len(run.events) - 1
         draft, pace = run.speculator.draft(draw.token, left, pace, position, sampler)
     carried = progress.dropped, progress, None, progress.lost, pace
-    after = Progress(len(slot) + 1, stages, sampler, held, surprisals, *carried)
+    after = Progress(slot.length + 1, stages, sampler, held, surprisals, *carried)
     return Proposal(run, draw.token, event, after, stop, draft)
 
 
 def _measure(
     run: Run, raw: Logits, draw: Draw, position: Position
-) -> tuple[Metrics | None, tuple[float, float]]:
+) -> tuple[Metrics, tuple[float, float]]:
     """The token's metrics, and the running totals of surprisal with it."""
     request = run.request
-    if not request.model_metrics and not request.sampled_metrics:
-        return None, run.progress.surprisals
     count = position.length + 1 - position.prompt_length
     of_model, of_draw = run.progress.surprisals
     model = sampled = None
@@ -193,11 +201,10 @@ def _limit(run: Run) -> Finish | None:
         return "end"
     if len(run.events) == run.limits.max_tokens:
         return "length"
-    context = run.decoder.allocation.context
-    for slot in (run.slot, *run.followers):
-        if len(slot) >= context and not run.request.keep:
-            return "context"
-    return None
+    longest = run.slot.length
+    for follower in run.followers:
+        longest = max(longest, follower.length)
+    return "context" if longest >= run.decoder.allocation.context and not run.request.keep else None
 
 
 def own_copy(error: LoomError) -> LoomError:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Self
+from typing import Self, TypeVar
 
 from logit_loom.core import Busy
 from logit_loom.transforms import Event
@@ -11,6 +11,8 @@ from logit_loom.transforms import Event
 from .generation import Generation
 from .run import Run
 from .step import advance
+
+T = TypeVar("T")
 
 
 class Stream:
@@ -31,11 +33,14 @@ class Stream:
         return self
 
     def __next__(self) -> Event:
+        return self._exclusively(self._next)
+
+    def _exclusively(self, work: Callable[[], T]) -> T:
         if self._stepping.locked():
             raise Busy("this stream is in the middle of a step, in another thread or a callback")
         try:
             with self._stepping:
-                return self._next()
+                return work()
         except BaseException:
             self._closed = True
             raise
@@ -49,14 +54,23 @@ class Stream:
             raise StopIteration
         while run.result is None and self._delivered == len(run.events):
             advance(run.decoder, [run])
-        if error := run.error:
-            run.error = None  # Its traceback refers to the run.
-            raise error
+        self._raise_error()
         if self._delivered < len(run.events):
             self._delivered += 1
             return run.events[-1]
         self._closed = True
         return run.last_event()
+
+    def _finish(self) -> None:
+        run = self._run
+        while run.result is None:
+            advance(run.decoder, [run])
+        self._raise_error()
+
+    def _raise_error(self) -> None:
+        if error := self._run.error:
+            self._run.error = None  # Its traceback refers to the run.
+            raise error
 
     @property
     def result(self) -> Generation:
@@ -94,6 +108,5 @@ class Stream:
 
 def drain(stream: Stream) -> Generation:
     with stream:
-        for _ in stream:
-            pass
+        stream._exclusively(stream._finish)
     return stream.result

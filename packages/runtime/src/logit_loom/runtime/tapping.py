@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,13 +14,8 @@ from .capture import Capture
 from .slot import Slot
 from .steering import Supplies
 
-
-class Stretch(NamedTuple):
-    """Positions of one slot, side by side in a decode."""
-
-    slot: Slot
-    start: int
-    stop: int
+Stretch: TypeAlias = tuple[Slot, int, int]
+"""A slot, and the start and stop of its positions, which lie side by side in a decode."""
 
 
 class _Edited(NamedTuple):
@@ -106,11 +101,13 @@ class Pass:
     def unsound(self) -> list[Slot]:
         """The slots that would capture a value that is not finite."""
         bad: set[int] = set()
-        for rows, values in (visit for visits in self._seen.values() for visit in visits):
-            if not _is_finite(values):
-                bad.update(
-                    row for row, own in zip(rows, values, strict=True) if not _is_finite(own)
-                )
+        for visits in self._seen.values():
+            for rows, values in visits:
+                if not _is_finite(values):
+                    pairs = zip(rows, values, strict=True)
+                    bad.update(row for row, own in pairs if not _is_finite(own))
+        if not bad:
+            return []
         return [
             slot for slot, own in self._wanted.items() if any(bad.intersection(w.rows) for w in own)
         ]
@@ -137,17 +134,17 @@ class Pass:
         return visits[0][1][rows]
 
 
+@np.errstate(all="ignore")
 def edit_rows(site: Site, rows: Hidden, edits: Sequence[Edit], supplies: Supplies) -> Hidden:
-    with np.errstate(all="ignore"):
-        for edit in edits:
-            if isinstance(edit, Apply) and not edit.function:
-                (edit,) = supplies.complete([edit])  # type: ignore[assignment]
-            edit.apply(rows)
-            if not _is_finite(rows):
-                own = isinstance(edit, Apply)
-                name = getattr(edit, "name", type(edit).__name__)
-                message = f"the edit ({name}) left NaN or infinity at {site}"
-                raise (CallbackError(message) if own else InvalidInput(f"{message}; scale it down"))
+    for edit in edits:
+        if isinstance(edit, Apply) and not edit.function:
+            (edit,) = supplies.complete([edit])  # type: ignore[assignment]
+        edit.apply(rows)
+        if not _is_finite(rows):
+            own = isinstance(edit, Apply)
+            name = getattr(edit, "name", type(edit).__name__)
+            message = f"the edit ({name}) left NaN or infinity at {site}"
+            raise (CallbackError(message) if own else InvalidInput(f"{message}; scale it down"))
     return rows
 
 

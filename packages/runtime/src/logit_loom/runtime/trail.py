@@ -60,6 +60,7 @@ class Trail:
                 self._starts.append(start)
                 self._stamps.append(stamp)
         self.steered = any(stamp.program.steering for stamp in self._stamps)
+        self.adapted = any(stamp.program.adapters for stamp in self._stamps)
 
     def at(self, position: int) -> Stamp:
         return self._stamps[bisect_right(self._starts, position) - 1]

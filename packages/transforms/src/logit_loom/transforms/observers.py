@@ -54,8 +54,10 @@ class Observers:
         Neither a stop nor an error hides the event from those behind it. The first error is
         raised once all have been told.
         """
-        calls, self._calls, self._stopped = self._calls, self._calls + 1, set()
-        errors = []
+        calls, self._calls = self._calls, self._calls + 1
+        if not self._stages:
+            return False
+        self._stopped, errors = set(), []
         for place, stage in enumerate(self._stages):
             try:
                 answer = call(stage, f"observer {place}", calls, event)

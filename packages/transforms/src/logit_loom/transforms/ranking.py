@@ -16,21 +16,37 @@ Indices: TypeAlias = NDArray[np.intp]
 TokenIds: TypeAlias = NDArray[np.int32]
 
 _ROWS = 32
+_FEW_COLUMNS = 128
 _COLDEST = float(np.finfo(np.float32).tiny)
 
 
 def best(logits: Logits, count: int) -> Indices:
     """The indices of the ``count`` highest logits, best first, with ties by ascending index."""
-    columns = logits.size // _ROWS
-    if not 0 < count < columns:
+    if not 0 < count < logits.size // _ROWS:
         return (-logits).argsort(kind="stable")[:count]
     # At least `count` logits reach the count-th highest column maximum, and few more do. Two
     # vectorised passes find them several times faster than a partition of the whole line.
-    peaks = np.maximum.reduce(logits[: columns * _ROWS].reshape(_ROWS, columns))
-    peaks.partition(columns - count)
-    (near,) = (logits >= peaks[columns - count]).nonzero()
+    peaks = _column_peaks(logits, logits.size // _ROWS)
+    if 2 * count <= _FEW_COLUMNS < peaks.size:  # The sort is needed below anyway.
+        peaks = _column_peaks(peaks, _FEW_COLUMNS)
+        floor = peaks.item(peaks.argsort(kind="stable").item(-count))
+    else:
+        peaks.partition(-count)
+        floor = peaks.item(-count)
+    if floor == -math.inf:  # Nearly all are masked, and the first of those will do to fill up.
+        reaching = logits > floor
+        reaching[:count] = True
+    else:
+        reaching = logits >= floor
+    (near,) = reaching.nonzero()
     ranked: Indices = near[(-logits[near]).argsort(kind="stable")[:count]]
     return ranked
+
+
+def _column_peaks(values: Logits, columns: int) -> Logits:
+    table = values[: values.size - values.size % columns].reshape(-1, columns)
+    peaks: Logits = np.maximum.reduce(table)
+    return peaks
 
 
 def peak(logits: Logits) -> float:
@@ -73,4 +89,4 @@ def entropy(probabilities: NDArray[np.floating]) -> float:
 
 def is_sound(logits: Logits) -> bool:
     """Whether there is no NaN and no plus infinity. One pass: both would win the maximum."""
-    return peak(logits) < math.inf
+    return bool(logits.item(logits.argmax()) < math.inf)

@@ -60,13 +60,16 @@ class PlanSampler:
             (filters.min_p, plan.min_p, 0),
         ]
         self._filters = [(keep, value) for keep, value, off in every if value != off]
+        self._penalises = bool(plan.logit_bias or plan.penalises or plan.dry)
         self._bare = not (plan.temperature or self._first_k or self._filters or plan.xtc)
         self.initial = mirostat.initial(plan.mirostat) if plan.mirostat else 0.0
 
     def draw(self, logits: Logits, position: Position, state: float) -> tuple[Draw, float]:
-        plan, logits = self._plan, self._penalise(logits, position.history)
+        plan = self._plan
+        if self._penalises:
+            logits = self._penalise(logits, position.history)
         if self._bare and logits.item(token := int(logits.argmax())) > -np.inf:
-            return certain(token), state
+            return Draw(token, self._ids[token : token + 1], _CERTAIN), state
         ids, logits = self._filter(logits, position)
         if plan.temperature == 0:
             return certain(int(ids[logits.argmax()])), state
@@ -80,9 +83,7 @@ class PlanSampler:
         return Draw(ids.item(index), ids, shares), state
 
     def _penalise(self, logits: Logits, history: TokenIds) -> Logits:
-        plan = self._plan
-        if plan.logit_bias or plan.penalises or plan.dry:
-            logits = logits.copy()
+        plan, logits = self._plan, logits.copy()
         if plan.logit_bias:
             penalties.add(logits, self._biased, self._biases)
         if plan.penalises:

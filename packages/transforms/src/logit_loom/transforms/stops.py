@@ -20,10 +20,8 @@ class Held(NamedTuple):
     """How many of them an earlier ``flush`` gave out as text already."""
 
 
-class Released(NamedTuple):
-    text: str
-    held: Held
-    stop: bytes | None = None
+Released: TypeAlias = tuple[str, Held, bytes | None]
+"""Text to show, what is still held, and the stop sequence that matched."""
 
 
 class Stops:
@@ -46,22 +44,22 @@ class Stops:
     def feed(self, held: Held, piece: bytes) -> Released:
         """Take one more piece. After a match, the text ends before it and nothing is held."""
         if not held.data and piece.isascii() and self._first_bytes.isdisjoint(piece):
-            return Released(piece.decode(), held)  # The usual case.
+            return piece.decode(), held, None  # The usual case.
         data, shown = held.data + piece, held.shown
         if found := [stop for stop in self.sequences if stop in data]:
             stop = min(found, key=lambda stop: (data.index(stop), -len(stop)))
-            return Released(data[shown : data.index(stop)].decode(errors="replace"), Held(), stop)
+            return data[shown : data.index(stop)].decode(errors="replace"), Held(), stop
         safe = self._possible_start(data)
         if safe <= shown:
-            return Released("", Held(data[safe:], shown - safe))
+            return "", Held(data[safe:], shown - safe), None
         text, used = codecs.utf_8_decode(data[shown:safe], "replace", False)
-        return Released(text, Held(data[shown + used :]))
+        return text, Held(data[shown + used :]), None
 
     def flush(self, held: Held) -> Released:
         """Give out the rest as text. It stays held, in case the generation is resumed."""
         rest = held.data[held.shown :]
         _, whole = codecs.utf_8_decode(rest, "replace", False)
-        return Released(rest.decode(errors="replace"), Held(held.data, held.shown + whole))
+        return rest.decode(errors="replace"), Held(held.data, held.shown + whole), None
 
     def _possible_start(self, data: bytes) -> int:
         """Where the longest ending of ``data`` that begins a stop sequence starts."""
