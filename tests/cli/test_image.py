@@ -171,7 +171,7 @@ def test_a_program(loom, tmp_path):
     printed = loom(*run, *given, "-o", "out", "--receipt", "receipt.json")
     assert printed.out == "out/fox.png\nout/latent.npy\n"
     expected = shared("stable-diffusion").generate(plan, source=picture())
-    assert read_receipt("out/fox.png").pixels == expected.receipt.pixels
+    assert (tmp_path / "out/fox.png").read_bytes() == expected.to_bytes()
     assert ProgramReceipt.load("receipt.json").finish == "complete"
     for more, message in (
         ((), "needs the image 'photo'"),
@@ -179,7 +179,24 @@ def test_a_program(loom, tmp_path):
         ((*given, "--budget", 0), "over the budget of 0"),
         ((*given, "-o", "photo.png"), "-o is a folder"),
         (("--input", "photo"), "takes NAME=FILE"),
+        (("--input", "photo=absent.png", "--dtype", "x"), "absent.png does not exist"),
         (("--input", "photo=out/fox.png", "-o", "out"), "would replace a file that this run uses"),
     ):
         assert message in loom(*run, *more, status=2).err
     assert not (tmp_path / "fox.png").exists()
+
+
+def test_a_second_ctrl_c_leaves_a_programs_receipt_and_no_output(loom, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    b = ProgramBuilder()
+    b.output("mask", mask := b.rectangle(8, 8, (0, 0, 1, 1), name="mask"))
+    b.output("large", b.resize(mask, 16, 16))
+    b.build().save("masks.json")
+    monkeypatch.setattr("logit_loom.diffusion.pictures.resize", interrupt)
+    model = files("ddpm")["path"]
+    loom("image", model, "--program", "masks.json", "--receipt", "receipt.json", status=130)
+    receipt = ProgramReceipt.load("receipt.json")
+    assert (receipt.finish, [stage.name for stage in receipt.stages]) == ("cancelled", ["mask"])
+    assert list(tmp_path.glob("*.png")) == []

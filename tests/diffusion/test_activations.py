@@ -344,6 +344,26 @@ def test_a_program_that_does_not_fit_is_refused_before_anything_runs(
     assert spy.calls["condition"] == spy.calls["evaluate"] == 0
 
 
+def test_a_donor_of_ones_own():
+    loom, plan, site = shared("krea2"), plan_for("krea2", steps=1), "denoiser:1"
+    place, rows = (site, 1, "positive", "image"), np.ones((2, 32), np.float32)
+    donor, edits = Activations({place: rows}), [Transplant(site, "own", tokens="image")]
+    rows *= np.nan
+    out = loom.generate(plan, activations=[*edits, Capture(site)], donors={"own": donor})
+    assert (out.captures["rows"].at(tokens="image") == 1).all()
+    with pytest.raises(InvalidInput, match="the donor 'own' is not finite"):
+        loom.generate(plan, activations=edits, donors={"own": Activations({place: rows})})
+    for given, message in (
+        (({place: rows}, "rows", [0, -9]), "each of positions must be"),
+        (({place: rows}, "rows", [0]), "2 rows for 1 positions"),
+        (({place: rows.astype(float)},), "must be float32"),
+        (({place: rows}, "digest"), "must be of type str"),
+        (({site: rows},), "a place is"),
+    ):
+        with pytest.raises(InvalidInput, match=message):
+            Activations(*given)
+
+
 def test_other_refusals(tmp_path):
     with pytest.raises(Unsupported, match="has no sites to tap"):
         ImageLoom(Spy("krea2")).generate(short("krea2"), activations=[Capture("denoiser:0")])

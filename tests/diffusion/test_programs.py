@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from logit_loom.core import CancellationToken, Cancelled, Incompatible, InvalidInput, Unsupported
+from logit_loom.core import (
+    Busy,
+    CancellationToken,
+    Cancelled,
+    Incompatible,
+    InvalidInput,
+    Unsupported,
+)
 from logit_loom.diffusion import (
     Activations,
     AddVector,
@@ -214,6 +221,7 @@ def test_a_fault_in_the_last_stage_is_found_before_the_first_runs(last, message)
         (lambda b, a: b.rectangle(8, 8, (0, 0, 9, 1)), "inside 8×8"),
         (lambda b, a: b.input("x", "picture"), "unknown type of input"),
         (lambda b, a: b.generate(plan(), references=a), "references must be a list"),
+        (lambda b, a: b.generate(plan(), references=None), "references must be a list"),
         (lambda b, a: b.resume(a.checkpoint, cfg=-1), "cfg must be a number"),
         (lambda b, a: b.build(), "has no output"),
         (lambda b, a: [b.output("x", a), b.input("y"), b.build()], "nothing uses the input 'y'"),
@@ -244,6 +252,64 @@ def test_inputs_that_do_not_fit():
     ):
         with pytest.raises(InvalidInput, match=message):
             loom.run(b.build(), inputs)
+
+
+@both
+def test_a_prompt_or_a_lora_that_the_model_refuses_is_found_before_the_first_stage(kind):
+    refused = {"flux2": "(fox:.)", "krea2": "a fox " * 600}[kind]
+    other = lora_for("krea2" if kind == "flux2" else "flux2")
+    for prompt, style, message in (
+        (refused, lora_for(kind), "prompt"),
+        ("a fox", other, "LoRA"),
+        ("a fox", b"<html>404</html>", "safetensors"),
+    ):
+        b, spy = ProgramBuilder(), Spy(kind, adaptable=True, tappable=True)
+        last = {"source": b.generate(plan()), "loras": [b.input("style", "lora")], "name": "last"}
+        b.output("out", b.generate(plan(prompt=prompt), **last))
+        with pytest.raises(InvalidInput, match=f"^stage 'last': .*{message}"):
+            ImageLoom(spy).run(b.build(), {"style": style})
+        assert spy.calls["condition"] == 0
+
+
+def test_watching_the_progress_changes_no_output():
+    loom, program, seen = shared("krea2"), ImageProgram.of(plan()), []
+    watched, plain = loom.run(program, progress=lambda *at: seen.append(at)), loom.run(program)
+    assert seen == [("picture", 1, 2), ("picture", 2, 2)]
+    assert (watched.outputs, watched.receipt.digest) == (plain.outputs, plain.receipt.digest)
+    with pytest.raises(InvalidInput, match="progress must be callable"):
+        loom.run(program, progress=True)
+
+
+def test_a_program_has_the_model_between_its_stages_too(monkeypatch):
+    loom, b = shared("krea2"), ProgramBuilder()
+    b.output("mask", b.rectangle(8, 8, (0, 0, 1, 1)))
+    monkeypatch.setattr(running.pictures, "rectangle", lambda *_: loom.encode(picture()))
+    with pytest.raises(Busy):
+        loom.run(b.build())
+
+
+def test_a_lora_that_changes_under_a_program_stops_it(tmp_path):
+    b, path = ProgramBuilder(), tmp_path / "style.safetensors"
+    path.write_bytes(whole := lora_for("krea2").read_bytes())
+    draft = b.generate(plan(steps=1))
+    b.output("out", b.generate(plan(), source=draft, loras=[b.input("style", "lora")]))
+    other = whole[:-2] + bytes([whole[-2] ^ 1, whole[-1]])
+    with pytest.raises(Incompatible, match="changed while the program ran"):
+        shared("krea2").run(b.build(), {"style": path}, progress=lambda *_: path.write_bytes(other))
+
+
+def test_long_names_stay_inside_the_forecast():
+    loom, b, names = shared("krea2"), ProgramBuilder(), ["\x01" * 900 + end for end in "abcd"]
+    a = b.generate(plan(steps=1), activations=[Capture("denoiser:0", name) for name in names])
+    edits = [Transplant("denoiser:0", a.captured(name)) for name in names]
+    b.output("receipt", b.generate(plan(steps=1), activations=edits).receipt)
+    assert (
+        len(loom.run(b.build()).outputs["receipt"]) <= loom.forecast(b.build()).outputs["receipt"]
+    )
+
+
+def test_one_stage_takes_inputs_of_any_name():
+    assert ImageProgram.of(plan(), source="picture").inputs == {"picture": "image"}
 
 
 def test_a_cancelled_program_lists_the_stages_that_finished():

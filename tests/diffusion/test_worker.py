@@ -2,6 +2,7 @@
 
 import gc
 import io
+import json
 import mmap
 import sys
 import tempfile
@@ -114,6 +115,53 @@ def test_what_is_held_is_read_once(monkeypatch, tmp_path):
     assert list(tmp_path.glob("logit-loom-*")) == []
     with pytest.raises(InvalidInput, match="would hold 128 bytes, over its budget of 127"):
         ImageWorker(ImageLoom(Spy("krea2")), budget=127).hold("vector", vector.getvalue())
+
+
+def test_a_held_lora_counts_against_the_budget():
+    data = lora_for("krea2").read_bytes()
+    with pytest.raises(InvalidInput, match=f"would hold {len(data)} bytes"):
+        ImageWorker(ImageLoom(Spy("krea2")), budget=len(data) - 1).hold("lora", data)
+
+
+def test_a_jobs_lora_leaves_nothing_in_the_cache(monkeypatch, tmp_path):
+    worker, (program, inputs) = spying("krea2")[0], every_stage("krea2")
+    monkeypatch.setenv("LOGIT_LOOM_CACHE", str(tmp_path))
+    monkeypatch.setattr("logit_loom.core.files._SETTLED_NS", -(10**9))
+    worker.collect(program, inputs=inputs)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("field", ["model", "devices", "schedule"])
+def test_text_that_has_no_digest_is_a_rejected_job(field):
+    job = ImageJob(program=ImageProgram.of(PLAN)).to_dict() | {"digest": None}
+    table = job["program"]["stages"][0]["plan"] if field == "schedule" else job
+    table[field] = ["\ud800"] if field == "devices" else "\ud800"
+    with pytest.raises(JobFailed, match="was rejected: .*lone surrogate"):
+        spying("krea2")[0].collect(json.dumps(job))
+
+
+@pytest.mark.parametrize("name", ["adapt", "rescale", "tap"])
+@pytest.mark.parametrize(("presses", "state"), [(1, "ready"), (2, "poisoned")])
+def test_ctrl_c_while_an_edit_is_taken_off(name, presses, state):
+    (worker, spy), (program, inputs), calls = spying("krea2"), every_stage("krea2"), count(1)
+    real, backend = getattr(spy, name), shared("krea2").backend
+    plain = worker.loom.generate(PLAN).latent
+
+    def interrupted(*arguments):
+        if 2 <= next(calls) < 2 + presses:  # The second call undoes the first.
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    setattr(spy, name, interrupted)
+    try:
+        with pytest.raises(KeyboardInterrupt if state == "ready" else JobFailed):
+            worker.collect(program, inputs=inputs)
+        assert worker.state == state
+        if state == "ready":
+            assert worker.loom.generate(PLAN).latent.tobytes() == plain.tobytes()
+    finally:
+        backend.adapt(())
+        backend.tap({}, None)
 
 
 def test_a_request_behind_a_queue():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from logit_loom.core import Cancelled, InvalidInput, LoomError
-from logit_loom.core.files import atomic_write
+from logit_loom.core.files import atomic_write, reading
 
 from .output import megabytes, note, progress, write, write_json
 from .run import INTERRUPTED, ctrl_c_cancels
@@ -33,7 +33,8 @@ def named_files(texts: list[str]) -> dict[str, Path]:
         name, _, path = text.partition("=")
         if not path or name in files:
             raise InvalidInput(f"--input takes NAME=FILE, and each name once, not {text!r}")
-        files[name] = Path(path)
+        with reading(path) as file:  # Before a model is loaded for it.
+            files[name] = file
     return files
 
 
@@ -61,12 +62,12 @@ def run_program(
         try:
             with progress() as update:
                 result = loom.run(program, inputs, progress=update, cancel=cancel, **limits)
-        except LoomError as error:
-            if error.partial is not None:
-                finished = ", ".join(stage.name for stage in error.partial.stages)
+        except (LoomError, KeyboardInterrupt) as error:
+            if (partial := getattr(error, "partial", None)) is not None:
+                finished = ", ".join(stage.name for stage in partial.stages)
                 note(f"no output was written; the stages that finished: {finished or 'none'}")
                 if receipt:
-                    error.partial.save(receipt)
+                    partial.save(receipt)
             if isinstance(error, Cancelled):
                 raise typer.Exit(INTERRUPTED) from None
             raise

@@ -35,6 +35,9 @@ class Family(ABC):
     ) -> tuple[torch.Tensor, float, float]:
         """The raw output, c_skip and c_out."""
 
+    def require_room(self, prompt: str) -> None:  # noqa: B027
+        """Refuse a prompt that the encoder would cut short."""
+
     def embed(self, prompt: str) -> Embedding:
         return ()
 
@@ -120,11 +123,16 @@ class StableDiffusion(PixelUnet):
             Stack(blocks_of(self.text_encoder, "layers"), width, rows), (rows, width)
         )
 
+    def require_room(self, prompt: str) -> None:
+        _require_room(len(self._tokens(prompt)), self.text_encoder.config.max_position_embeddings)
+
     def embed(self, prompt: str) -> Embedding:
+        tokens = torch.tensor([self._tokens(prompt)], device=self.text_encoder.device)
+        return (self.text_encoder(tokens)[0],)
+
+    def _tokens(self, prompt: str) -> Any:
         limit = self.text_encoder.config.max_position_embeddings
-        tokens = self._tokenizer(prompt, padding="max_length", max_length=limit).input_ids
-        _require_room(len(tokens), limit)
-        return (self.text_encoder(torch.tensor([tokens], device=self.text_encoder.device))[0],)
+        return self._tokenizer(prompt, padding="max_length", max_length=limit).input_ids
 
     def encode(self, picture: torch.Tensor) -> torch.Tensor:
         mean = self._vae.encode(picture.to(self._vae.dtype)).latent_dist.mode()
@@ -196,15 +204,17 @@ class Krea2(Family):
         distilled = self._pipeline.config.is_distilled
         return flow_schedule(self._scheduler, name, steps, 1.15 if distilled else shift)
 
-    def embed(self, prompt: str) -> Embedding:
+    def require_room(self, prompt: str) -> None:
         pipeline = self._pipeline
         tokens = pipeline.tokenizer(pipeline.prompt_template_encode_prefix + prompt).input_ids
         _require_room(
             len(tokens) - pipeline.prompt_template_encode_start_idx,
             self._TEXT_LENGTH - pipeline.prompt_template_encode_num_suffix_tokens,
         )
+
+    def embed(self, prompt: str) -> Embedding:
         device = self.text_encoder.device
-        return tuple(pipeline.get_text_hidden_states(prompt, self._TEXT_LENGTH, device))
+        return tuple(self._pipeline.get_text_hidden_states(prompt, self._TEXT_LENGTH, device))
 
     def evaluate(
         self, latent: torch.Tensor, sigma: float, embedding: Embedding

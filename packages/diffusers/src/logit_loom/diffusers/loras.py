@@ -16,6 +16,7 @@ from logit_loom.core.files import reading
 from logit_loom.diffusion import Applied, Lora
 
 from .families import Family
+from .hooks import Hooks
 
 _KEY = re.compile(
     r"(?P<layer>.+?)\.(?:(?P<alpha>alpha)|lora[._](?:linear_layer\.)?"
@@ -26,12 +27,7 @@ _DENOISER = ("", "unet_", "transformer_", "diffusion_model_", "base_model_model_
 _ENCODER = ("text_encoder_", "text_encoder_text_model_", "lora_te_", "lora_te_text_model_")
 
 
-def attach(
-    family: Family,
-    lora: Lora,
-    scale: Callable[[], float],
-    on_removal: Callable[[Callable[[], None]], object],
-) -> Applied:
+def attach(family: Family, lora: Lora, scale: Callable[[], float], hooks: Hooks) -> Applied:
     """Hook every layer that the file has a pair of matrices for. Each call asks for ``scale``."""
     try:
         with reading(lora.path) as file, safe_open(file, "pt") as stored:
@@ -60,7 +56,7 @@ def attach(
                 )
             gain = float(group["alpha"]) / rank if "alpha" in group else _gain(settings, name, rank)
             hook = _Hook(down.reshape(rank, *layer.weight.shape[1:]), up.flatten(1), gain, scale)
-            on_removal(layer.register_forward_hook(hook).remove)
+            hooks.add(layer, hook)
             used += len(group)
     return Applied(len(tensors), used)
 

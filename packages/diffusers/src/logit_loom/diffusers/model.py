@@ -1,7 +1,7 @@
 """A model on diffusers."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from importlib import metadata
 from typing import Self
@@ -38,6 +38,7 @@ from logit_loom.diffusion.tensors import Pixels, Tensor, array_digest, check_pix
 
 from .families import FAMILIES, Embedding, Family
 from .folder import Folder
+from .hooks import Hooks
 from .loras import attach
 from .tapping import Interrupted, Tap
 
@@ -80,7 +81,7 @@ class Diffusers:
 
     def __init__(self, family: Family, folder: Folder, threads: int) -> None:
         self._family: Family | None = family
-        self._device, self._loras = folder.device, ExitStack()
+        self._device, self._loras, self._taps = folder.device, Hooks(), Hooks()
         self._scales: list[float] = []
         self._tap: Tap | None = None
         self.sites = family.layout.sites()
@@ -104,17 +105,18 @@ class Diffusers:
         )
 
     def adapt(self, loras: Sequence[Lora]) -> list[Applied]:
-        self._loras.close()
+        self._loras.remove()
         self._scales, scales = [], [lora.scale for lora in loras]
-        with (
-            self._running("a LoRA does not fit this model", InvalidInput) as family,
-            ExitStack() as hooks,
-        ):
-            applied = [
-                attach(family, lora, partial(scales.__getitem__, place), hooks.callback)
-                for place, lora in enumerate(loras)
-            ]
-            self._loras, self._scales = hooks.pop_all(), scales
+        try:
+            with self._running("a LoRA does not fit this model", InvalidInput) as family:
+                applied = [
+                    attach(family, lora, partial(scales.__getitem__, place), self._loras)
+                    for place, lora in enumerate(loras)
+                ]
+        except BaseException:
+            self._loras.remove()
+            raise
+        self._scales = scales
         return applied
 
     def rescale(self, scales: Sequence[float]) -> None:
@@ -123,8 +125,8 @@ class Diffusers:
         self._scales[:] = [checks.number("a LoRA's scale", scale, -1e4, 1e4) for scale in scales]
 
     def count_rows(self, scene: Scene) -> dict[tuple[Site, Branch, Tokens], int]:
-        branches = BRANCHES[: 1 + (scene.negative_prompt is not None)]
         with self._running("cannot count the rows") as family:
+            branches = _prompts(family, scene)
             found = family.layout.count_rows(scene.width * scene.height)
             return {(site, b, tokens): rows for site, tokens, rows in found for b in branches}
 
@@ -132,17 +134,16 @@ class Diffusers:
         self._untap()
         if sites and visit:
             with self._running("cannot tap the model") as family:
-                self._tap = Tap(family.layout, sites, visit)
+                self._tap = Tap(family.layout, sites, visit, self._taps)
 
     def condition(self, scene: Scene) -> Conditioning:
         with self._running("cannot encode the prompt") as family:
             beside = self._hole(family, scene) if family.topology.inpainting else ()
             branches: dict[str, Embedding] = {}
-            for branch, text in zip(BRANCHES, (scene.prompt, scene.negative_prompt), strict=True):
+            for branch, text in _prompts(family, scene).items():
                 if self._tap:
                     self._tap.branch = branch
-                if text is not None:
-                    branches[branch] = *family.embed(text), *beside
+                branches[branch] = *family.embed(text), *beside
             return _Conditioning(branches)
 
     def schedule(self, name: str | None, steps: int, width: int, height: int) -> Schedule:
@@ -184,13 +185,12 @@ class Diffusers:
             return _array(family.decode(self._batch(latent))[0].float() / 2 + 0.5)
 
     def close(self) -> None:
-        self._loras.close()
+        self._loras.remove()
         self._untap()
         self._family = None
 
     def _untap(self) -> None:
-        if self._tap:
-            self._tap.remove()
+        self._taps.remove()
         self._tap = None
 
     def _hole(self, family: Family, scene: Scene) -> Embedding:
@@ -233,6 +233,14 @@ def _reporting(kind: type[LoomError], failure: str) -> Iterator[None]:
     except Exception as error:  # Three libraries, each with many kinds.
         reason = " ".join(str(error).split())[:400]
         raise kind(f"{failure}: {type(error).__name__}: {reason}") from error
+
+
+def _prompts(family: Family, scene: Scene) -> dict[Branch, str]:
+    given = zip(BRANCHES, (scene.prompt, scene.negative_prompt), strict=True)
+    prompts = {branch: text for branch, text in given if text is not None}
+    for text in prompts.values():
+        family.require_room(text)
+    return prompts
 
 
 def _array(values: torch.Tensor) -> Tensor:

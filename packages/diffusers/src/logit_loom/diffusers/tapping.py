@@ -1,7 +1,6 @@
 """Sites as forward hooks on a network's own blocks."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +10,8 @@ from logit_loom.core import Site, Unsupported
 from logit_loom.diffusion import ImageSite, Visit
 from logit_loom.diffusion.backend import Branch
 from logit_loom.diffusion.sites import Rows, Tokens
+
+from .hooks import Hooks
 
 
 class Stack(NamedTuple):
@@ -72,22 +73,18 @@ class Interrupted(BaseException):
 
 
 class Tap:
-    def __init__(self, layout: Layout, sites: Mapping[Site, bool], visit: Visit) -> None:
+    def __init__(
+        self, layout: Layout, sites: Mapping[Site, bool], visit: Visit, hooks: Hooks
+    ) -> None:
         if missing := sites.keys() - {published.site for published in layout.sites()}:
             raise Unsupported(f"this model has no site {missing.pop()}")
-        self._sites, self._visit, self._hooks = dict(sites), visit, ExitStack()
+        self._sites, self._visit = dict(sites), visit
         self.branch: Branch = "positive"
         for site, name, stack in layout.stacks():
             if site in sites:
                 # First, so that a library's own hook for hidden states sees the edited ones.
-                hook: Callable[..., object] = partial(self._after, site, stack.text_rows)
-                handle = stack.blocks[name].register_forward_hook(
-                    hook, prepend=True, with_kwargs=True
-                )
-                self._hooks.callback(handle.remove)
-
-    def remove(self) -> None:
-        self._hooks.close()
+                hook = partial(self._after, site, stack.text_rows)
+                hooks.add(stack.blocks[name], hook, prepend=True, with_kwargs=True)
 
     def conditioning(self, text: torch.Tensor) -> torch.Tensor:
         """Edits go into a copy, and so last for one evaluation."""

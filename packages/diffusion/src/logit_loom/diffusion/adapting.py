@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from logit_loom.core import (
     Incompatible,
@@ -21,6 +22,17 @@ from .undoing import undo
 MAX_LORAS = 64
 
 
+@dataclass(frozen=True)
+class KnownLora(Lora):
+    """One that needs no hashing. For a temporary file, that would leave an entry in the cache."""
+
+    sha256: str = ""
+
+
+def _digest(lora: Lora) -> str:
+    return lora.sha256 if isinstance(lora, KnownLora) else file_digest(lora.path)
+
+
 def as_loras(loras: Iterable[Lora | StrPath]) -> tuple[Lora, ...]:
     given = checks.sequence("loras", loras, MAX_LORAS)
     return tuple(lora if isinstance(lora, Lora) else Lora(lora) for lora in given)
@@ -30,15 +42,15 @@ def match_loras(
     what: str, wanted: Sequence[LoraRecord], offered: Iterable[Lora | StrPath]
 ) -> tuple[Lora, ...]:
     """The recorded stack, with its order and scales, out of files that may have moved."""
-    given = [(file_digest(lora.path), lora) for lora in as_loras(offered)]
-    files = {sha256: lora.path for sha256, lora in given}
+    given = [(_digest(lora), lora) for lora in as_loras(offered)]
+    files = dict(given)
     for record in wanted:
         if record.sha256 not in files:
             raise Incompatible(f"the {what} needs the LoRA whose SHA-256 is {record.sha256}")
     for sha256, lora in given:
         if not any(r.sha256 == sha256 and _agrees(lora, r) for r in wanted):
             raise Incompatible(f"the {what} was made without {lora.path} at scale {lora.scale:g}")
-    return tuple(Lora(files[r.sha256], r.scale, r.per_step) for r in wanted)
+    return tuple(replace(files[r.sha256], scale=r.scale, per_step=r.per_step) for r in wanted)
 
 
 def _agrees(lora: Lora, record: LoraRecord) -> bool:
@@ -79,7 +91,7 @@ def adapted(model: ImageModel, loras: tuple[Lora, ...]) -> Iterator[tuple[LoraRe
         yield ()
         return
     assert isinstance(model, Adaptable)
-    hashes = [file_digest(lora.path) for lora in loras]
+    hashes = [_digest(lora) for lora in loras]
     try:
         records = []
         for lora, sha256, (tensors, used) in zip(loras, hashes, model.adapt(loras), strict=True):

@@ -1,5 +1,6 @@
 """The entry point for pictures."""
 
+import copy
 import threading
 import time
 import warnings
@@ -198,10 +199,13 @@ class ImageLoom:
     ) -> ProgramResult:
         """Check a program whole, and then run it. An input is a file, its bytes, or the value.
 
+        ``progress`` is told a stage's name, the steps that it has done, and how many it has.
         After a failure, or ``Cancelled``, the error's ``partial`` lists the stages that finished.
         """
         if cancel is not None:
             checks.instance("cancel", cancel, CancellationToken)
+        if progress is not None and not callable(progress):
+            raise InvalidInput(f"progress must be callable, not {checks.show(progress)}")
         with prepared(self, program, inputs, budget) as run:
             return run.finish(cancel, progress)
 
@@ -253,6 +257,14 @@ class ImageLoom:
             raise
         finally:
             self._lock.release()
+
+    @contextmanager
+    def _lent(self) -> Iterator[Self]:
+        """One turn for many calls. They are made on a twin, which nobody else can reach."""
+        with self._turn():
+            twin = copy.copy(self)
+            twin._lock = threading.Lock()
+            yield twin
 
     def _generate(
         self, plan: ImagePlan, inputs: Inputs, loras: tuple[Lora, ...], controls: Controls

@@ -53,7 +53,7 @@ class ImagePlan(Document, frozen=True, kw_only=True):
             ("steps", checks.integer, 1, MAX_STEPS),
             ("distilled_guidance", checks.number, 0, 100),
             ("seed", checks.integer, 0, MAX_SEED),
-            ("schedule", checks.instance, str),
+            ("schedule", checks.label),
             ("sigmas", check_sigmas),
             ("strength", checks.number, 0, 1),
             ("outpaint", _margins),

@@ -52,7 +52,10 @@ class Tappable(Protocol):
         """In the order in which they are passed."""
 
     def count_rows(self, scene: Scene) -> Mapping[tuple[Site, Branch, Tokens], int]:
-        """The rows of each visit that a scene would bring about, found without running it."""
+        """The rows of each visit that a scene would bring about, found without running it.
+
+        It refuses a prompt that ``condition`` would.
+        """
 
     def tap(self, sites: Mapping[Site, bool], visit: Visit | None) -> None:
         """Visit just these sites from now on. Each is True if its block's input is wanted too."""

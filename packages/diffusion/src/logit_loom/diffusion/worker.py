@@ -49,13 +49,18 @@ class ImageJob(Document, frozen=True, kw_only=True):
                 raise InvalidInput(
                     f"outputs must be the program's: {', '.join(self.program.outputs)}"
                 )
+        if self.model is not None:
+            self._check("model", checks.label)
         if self.devices is not None:
             self._check("devices", checks.sequence, 64)
+            for device in self.devices:
+                checks.label("a device", device)
 
 
 class _Held(NamedTuple):
     type: InputType
     value: Any
+    nbytes: int
     scratch: ExitStack
 
 
@@ -82,13 +87,14 @@ class ImageWorker(Executor[ImageJob | ImageProgram]):
                 self._resident(digest, type)
                 return digest
             value = read_value(type, owned, scratch)
-            total = bytes_held([value, *(held.value for held in self._held.values())])
+            nbytes = len(owned) if type == "lora" else bytes_held([value])
+            total = nbytes + sum(held.nbytes for held in self._held.values())
             if total > self._budget:
                 raise InvalidInput(
                     f"the worker would hold {total} bytes, over its budget of {self._budget}; "
                     "release something"
                 )
-            self._held[digest] = _Held(type, value, scratch.pop_all())
+            self._held[digest] = _Held(type, value, nbytes, scratch.pop_all())
         return digest
 
     def release(self, digest: str) -> None:
@@ -101,7 +107,7 @@ class ImageWorker(Executor[ImageJob | ImageProgram]):
         sizes that it needs. An input is a buffer, or the digest of what the worker holds.
         """
         checks.instance("program", program, ImageProgram)
-        given = named("inputs", inputs or {})
+        given = named("inputs", {} if inputs is None else inputs)
         require_inputs(program, given)
         buffers = {name: data for name, data in given.items() if not isinstance(data, str)}
         digests = given | {name: Input(data).digest for name, data in buffers.items()}

@@ -1,15 +1,16 @@
 """Captured rows: what a capture gives, and a transplant takes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, get_args
 
 import numpy as np
 
 from logit_loom.core import InvalidInput, Site, Statistics, checks
 from logit_loom.core.documents import Record
 from logit_loom.core.files import StrPath
+from logit_loom.core.positions import MAX_POSITIONS
 from logit_loom.core.sites import as_site
 from logit_loom.core.tensorfiles import (
     KEY,
@@ -22,9 +23,10 @@ from logit_loom.core.tensorfiles import (
 )
 
 from ..backend import Branch
-from ..sites import Rows, Tokens
+from ..schedules import MAX_STEPS
+from ..sites import BRANCHES, TOKENS, Rows, Tokens
 from ..tensors import array_digest
-from .operations import Keep
+from .operations import Keep, check_places
 
 _MOMENTS = "mean", "squares", "minimum", "maximum"
 
@@ -39,6 +41,16 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return f"the {self.tokens} tokens of {self.site} at step {self.step}, {self.branch} branch"
+
+
+def _as_place(key: Any) -> Place:
+    if not isinstance(key, tuple) or len(key) != len(Place._fields):
+        raise InvalidInput(f"a place is (site, step, branch, tokens), not {checks.show(key)}")
+    site, step, branch, tokens = key
+    checks.one_of("branch", branch, BRANCHES)
+    checks.one_of("kind of token", tokens, TOKENS)
+    site = checks.instance("a place's site", as_site(site), Site)
+    return Place(site, checks.integer("a place's step", step, 0, MAX_STEPS), branch, tokens)
 
 
 def reduce(keep: Keep, rows: Rows) -> Any:
@@ -83,11 +95,18 @@ class Activations(Mapping[Place, Any]):
     """
 
     def __init__(
-        self, values: Mapping[Place, Any], keep: Keep, positions: tuple[int, ...] | None
+        self,
+        values: Mapping[Place, Any],
+        keep: Keep = "rows",
+        positions: Iterable[int] | None = None,
     ) -> None:
-        self._values, self.keep = dict(values), keep
-        self.positions = positions
+        checks.one_of("keep", keep, get_args(Keep))
+        self.keep = keep
+        self.positions = check_places("positions", positions, 0, MAX_POSITIONS)
         """Which rows these are, if not all."""
+        if not isinstance(values, Mapping):
+            raise InvalidInput(f"values must map places to rows, not {checks.show(values)}")
+        self._values = {_as_place(place): self._checked(value) for place, value in values.items()}
 
     def __getitem__(self, place: Place) -> Any:
         return self._values[place]
@@ -161,9 +180,19 @@ class Activations(Mapping[Place, Any]):
                     values[place] = entry.digest if header.keep == "digest" else arrays[str(n)]
         except KeyError as error:
             raise InvalidInput(f"{name_of(source)} lacks its tensor {error}") from None
-        if header.keep == "rows" and any(a.dtype != np.float32 for a in values.values()):
-            raise InvalidInput(f"the rows in {name_of(source)} are not float32")
         return cls(values, header.keep, header.positions)
+
+    def _checked(self, value: Any) -> Any:
+        if self.keep != "rows":
+            return checks.instance("a value", value, str if self.keep == "digest" else Statistics)
+        rows = checks.instance("rows", value, np.ndarray)
+        if rows.dtype != np.float32 or rows.ndim < 2:
+            raise InvalidInput(
+                f"rows must be float32 as [token, value], not {rows.dtype} of shape {rows.shape}"
+            )
+        if self.positions and len(rows) != len(self.positions):
+            raise InvalidInput(f"there are {len(rows)} rows for {len(self.positions)} positions")
+        return reduce("rows", rows) if rows.flags.writeable else rows
 
     def _arrays(self) -> dict[str, np.ndarray]:
         if self.keep == "statistics":

@@ -43,7 +43,7 @@ def _tokens(name: str, value: Any) -> tuple[str, ...] | None:
     return tuple(kind for kind in TOKENS if kind in chosen)
 
 
-def _places(name: str, value: Any, low: int, high: int) -> tuple[int, ...] | None:
+def check_places(name: str, value: Any, low: int, high: int) -> tuple[int, ...] | None:
     if value is None:
         return None
     listed = checks.sequence(name, value, high + 1)
@@ -69,9 +69,9 @@ class Scope(Record, frozen=True, dict=True, kw_only=True, tag_field="kind"):
 
     def __post_init__(self) -> None:
         self._check("tokens", _tokens)
-        self._check("positions", _places, 0, MAX_POSITIONS)
+        self._check("positions", check_places, 0, MAX_POSITIONS)
         self._check("branch", _branch)
-        self._check("steps", _places, 1, MAX_STEPS)
+        self._check("steps", check_places, 1, MAX_STEPS)
 
 
 class Operation(Scope, frozen=True):

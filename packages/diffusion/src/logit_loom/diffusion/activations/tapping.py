@@ -47,7 +47,7 @@ class Tapping:
         for place, indices in due.items():
             operations = (self._program.operations[index] for index in indices)
             sites[place.site] |= any(isinstance(operation, ScaleBlock) for operation in operations)
-        self._step, self._ran[step] = step, Counter()
+        self._step, self._ran[step], self._clean = step, Counter(), False
         try:
             self._model.tap(sites, self._visit)
             yield
@@ -55,9 +55,7 @@ class Tapping:
             del self._ran[step]
             raise
         finally:
-            self._clean = False
-            undo("a tap could not be taken off", lambda: self._model.tap({}, None))
-            self._clean = True
+            undo("a tap could not be taken off", self._untap)
         planned, ran = self._planned(step), self._ran[step]
         for place, index in (planned - ran) + (ran - planned):
             raise Poisoned(
@@ -87,6 +85,10 @@ class Tapping:
             captures[name] = Activations(values, outline.keep, outline.positions)
         return record, captures
 
+    def _untap(self) -> None:
+        self._model.tap({}, None)
+        self._clean = True
+
     def _planned(self, step: int) -> Counter[tuple[Place, int]]:
         due = self._table.due[step]
         return Counter((place, index) for place, indices in due.items() for index in indices)
@@ -100,10 +102,13 @@ class Tapping:
                 raise Poisoned(f"the backend published {shape} for {place}, and gave {rows.shape}")
             with np.errstate(all="ignore"):
                 wrote = self._apply(index, place, rows, before)
+            operation = self._program.operations[index]
             if wrote and not np.isfinite(rows).all():
+                if isinstance(operation, Transplant):
+                    raise InvalidInput(f"the donor {operation.donor!r} is not finite for {place}")
                 raise InvalidInput(f"operation {index} made {place} overflow; lower its scale")
             self._ran[self._step][place, index] += 1
-            scaling = isinstance(self._program.operations[index], ScaleBlock)
+            scaling = isinstance(operation, ScaleBlock)
             self._peak = max(self._peak, self._held + rows.nbytes * (1 + scaling))
             changed |= wrote
         return changed

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeAlias
 
-from logit_loom.core import InvalidInput
+from logit_loom.core import InvalidInput, checks
 
 from ..activations.operations import OperationLike
+from ..inputs import MAX_REFERENCES
 from ..plans import ImagePlan
 from .program import Export, Format, ImageProgram, Namespace
 from .stages import (
@@ -89,7 +90,7 @@ class ProgramBuilder:
             plan=plan,
             source=source,
             mask=mask,
-            references=references if isinstance(references, Value) else map(_name, references),
+            references=map(_name, checks.sequence("references", references, MAX_REFERENCES)),
             loras=loras,
             activations=activations,
             checkpoint_after=checkpoint_after,

@@ -13,15 +13,16 @@ from logit_loom.core.digests import to_plain
 
 from ..activations import Activations
 from ..activations.program import donor_names
-from ..activations.timetable import Outline, Timetable
-from ..adapting import require_factors
-from ..backend import ImageModel
+from ..activations.timetable import Outline, Timetable, tappable
+from ..adapting import adapted, require_factors
+from ..backend import ImageModel, Scene
 from ..checkpoints import ImageCheckpoint, varied_plan
 from ..conditioning import scene_of
 from ..fitting import require_model, require_shapes
 from ..inputs import Inputs, prepare, require_source, require_support
 from ..plans import ImagePlan
 from ..run import Controls
+from ..sites import Tappable
 from ..tensors import require_pixel_limit
 from .program import Export, ImageProgram, blaming
 from .stages import (
@@ -48,7 +49,7 @@ class Forecast:
     """What a program needs, on one model and with one set of inputs."""
 
     outputs: Mapping[str, int]
-    """The bytes of each: exact for raw pixels, and otherwise the most that it can have."""
+    """The bytes of each: exact for raw pixels and tensors, and otherwise an upper bound."""
     stages: Mapping[str, int]
     """The most that values, captures and finished outputs hold during each stage."""
     peak_bytes: int
@@ -90,6 +91,7 @@ class Forecaster:
                 self._forms[name] = _Form(bytes_held([value]), self._outline(value))
         self._outputs: dict[str, int] = {}
         self._working = 0
+        self._tried: set[object] = set()
 
     def forecast(self, budget: int) -> Forecast:
         last_use, stages = self._program.last_use, {}
@@ -185,8 +187,10 @@ class Forecaster:
         assert plan.height is not None
         controls = Controls((), (), frozenset(stage.checkpoint_after), stage.stop_after)
         steps = controls.require_steps(run.step, run.total)
+        self._try_out(stage, plan if steps else None, given)
         # The plan stands in the file, in this leg and in that of a variation.
-        text = 3 * _text_bytes(plan) + _text_bytes(stage) + 256 * len(stage.activations) + 2048
+        text = 3 * _text_bytes(plan) + _text_bytes([stage, *given]) + 2048
+        text += 256 * len(stage.activations)
         run = run._replace(text_bytes=run.text_bytes + text)
         latent = self._latent(plan.width, plan.height)
         pictures = [p for p in (inputs.source, inputs.mask, *inputs.references) if p is not None]
@@ -205,6 +209,22 @@ class Forecaster:
             self._working = table.working_bytes
         made = {f"{stage.name}.{part}": form for part, form in parts.items()}
         return made | {stage.name: _array(plan.height, plan.width, 3)}
+
+    def _try_out(self, stage: Denoise, plan: ImagePlan | None, given: Mapping[str, Any]) -> None:
+        """What only the model can judge. The first stage finds that out itself, at no loss."""
+        files = [value for value in given.values() if isinstance(value, LoraFile)]
+        scene = None
+        if plan and self._topology.text and isinstance(self._model, Tappable):
+            side = self._topology.multiple
+            scene = Scene(plan.prompt, plan.negative_prompt if plan.guided else None, side, side)
+        if stage is not self._program.stages[0]:
+            for file in files:
+                if file not in self._tried:
+                    with adapted(self._model, (file.lora(),)):
+                        pass
+            if scene and scene not in self._tried:
+                tappable(self._model).count_rows(scene)
+        self._tried |= {scene, *files}
 
     def _output_bytes(self, export: Export) -> int:
         nbytes, content = self._forms[export.value]

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias, get_args
 
+from msgspec.structs import replace
+
 from logit_loom.core import Incompatible, InvalidInput, Unsupported, checks
 from logit_loom.core.digests import to_plain
 from logit_loom.core.documents import Document, FrozenDict, Record
@@ -139,7 +141,11 @@ class ImageProgram(Document, frozen=True, kw_only=True):
         """One picture, in the output "image". The other arguments name its inputs."""
         given: dict[str, Any] = {"references": references, "loras": loras}
         stage = Generate(name="picture", plan=plan, source=source, mask=mask, **given)
-        inputs: dict[str, Any] = {name: types[0] for name, types in stage.uses()}
+        inputs: dict[str, Any] = {
+            check_name("an input's name", name): types[0] for name, types in stage.uses()
+        }
+        while stage.name in inputs:
+            stage = replace(stage, name=f"{stage.name}_")
         return cls(inputs=inputs, stages=(stage,), outputs={"image": Export(stage.name, format)})
 
     @property

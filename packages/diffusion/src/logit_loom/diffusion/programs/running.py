@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
+from msgspec.structs import replace
 
 from logit_loom.core import CancellationToken, Cancelled, InvalidInput, checks
 
 from .. import pictures
 from ..activations.program import donor_names
-from ..backend import Lora
 from ..generation import ImageGeneration
 from ..receipts import ImageReceipt
 from ..stages import ImageStep
@@ -80,6 +80,11 @@ def prepared(
         yield ProgramRun(loom, program, read_values(program, inputs or {}, scratch, budget), budget)
 
 
+def _receipt_of(out: ImageGeneration) -> ImageReceipt:
+    """The same bytes, however long the stage took and whoever watched its progress."""
+    return replace(out.receipt.untimed(), observers=())
+
+
 class ProgramRun:
     """Making one checks the program. It takes ``values`` over, and frees each when it can."""
 
@@ -90,7 +95,7 @@ class ProgramRun:
         with loom._turn():
             self.forecast = Forecaster(loom.backend, program, values).forecast(budget)
         self._inputs = {name: value_digest(values[name]) for name in program.inputs}
-        self._loras = {v.sha256: v.path for v in values.values() if isinstance(v, LoraFile)}
+        self._loras = {v.sha256: v for v in values.values() if isinstance(v, LoraFile)}
         self._outputs: dict[str, bytes] = {}
         self._finished: list[StageReceipt] = []
         self._seconds: list[float] = []
@@ -100,7 +105,13 @@ class ProgramRun:
 
     def finish(self, cancel: CancellationToken | None, progress: Progress | None) -> ProgramResult:
         """A failure or a cancellation publishes nothing, and has the receipt as ``partial``."""
-        self._cancel, self._progress, stages = cancel, progress, self._program.stages
+        self._cancel, self._progress = cancel, progress
+        with self._loom._lent() as loom:
+            self._loom = loom
+            return self._finish()
+
+    def _finish(self) -> ProgramResult:
+        stages = self._program.stages
         try:
             self._settle(self._values, -1)
             for index, stage in enumerate(stages):
@@ -108,7 +119,7 @@ class ProgramRun:
             self._poll()
         except BaseException as error:
             cut, done = getattr(error, "partial", None), len(self._finished)
-            loop = cut.receipt.untimed() if isinstance(cut, ImageGeneration) else None
+            loop = _receipt_of(cut) if isinstance(cut, ImageGeneration) else None
             at = [StageReceipt(stage.name, stage.kind, {}, loop) for stage in stages[done:][:1]]
             stopped = isinstance(error, Cancelled | KeyboardInterrupt)
             error.partial = self._receipt("cancelled" if stopped else "error", *at)  # type: ignore[attr-defined]
@@ -190,12 +201,12 @@ class ProgramRun:
                 source=values.get(stage.source or ""),
                 mask=values.get(stage.mask or ""),
                 references=[values[name] for name in stage.references],
-                loras=[Lora(values[it.input].path, it.scale, it.per_step) for it in stage.stack],
+                loras=[values[it.input].lora(it.scale, it.per_step) for it in stage.stack],
                 **controls,
             )
         else:
             start = values[stage.checkpoint]
-            loras = {self._loras[record.sha256] for record in start._header.inputs.loras}
+            loras = [self._loras[record.sha256].lora() for record in start._header.inputs.loras]
             start = start.vary(noise=stage.noise, **stage.changes) if stage.varies else start
             out = self._loom.resume(start, loras=loras, **controls)
         if out.finish == "cancelled":
@@ -204,7 +215,7 @@ class ProgramRun:
         parts |= {f"after.{step}": bare(kept) for step, kept in out.checkpoints.items()}
         parts |= {f"captured.{name}": rows for name, rows in out.captures.items()}
         made = {f"{stage.name}.{part}": value for part, value in parts.items()}
-        made[f"{stage.name}.receipt"] = out.receipt.untimed()
+        made[f"{stage.name}.receipt"] = _receipt_of(out)
         return made if stage.stop_after is not None else {stage.name: out.pixels, **made}
 
     def _receipt(

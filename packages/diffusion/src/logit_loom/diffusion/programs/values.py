@@ -1,6 +1,7 @@
 """A program's values: reading them from what a caller gives, and writing them as outputs."""
 
 import dataclasses
+import hashlib
 import io
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -11,12 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from logit_loom.core import InvalidInput, checks, file_digest
+from logit_loom.core import Incompatible, InvalidInput, checks, file_digest
 from logit_loom.core.arrays import Array, as_array
 from logit_loom.core.files import as_path, read_bytes
 
 from .. import png
 from ..activations import Activations
+from ..adapting import KnownLora
+from ..backend import Lora
 from ..checkpoints import ImageCheckpoint, arrays
 from ..pictures import pack, read_mask, read_rgb
 from ..receipts import ImageReceipt
@@ -30,6 +33,12 @@ _MAX_NPY_BYTES = 8 * MAX_ELEMENTS + 2**16
 class LoraFile(NamedTuple):
     path: Path
     sha256: str
+    temporary: bool
+
+    def lora(self, scale: float = 1.0, per_step: tuple[float, ...] | None = None) -> Lora:
+        if not self.temporary and file_digest(self.path) != self.sha256:
+            raise Incompatible(f"{self.path} changed while the program ran")
+        return KnownLora(self.path, scale, per_step, self.sha256)
 
 
 def read_value(type: InputType, given: Any, scratch: ExitStack) -> Any:
@@ -42,9 +51,10 @@ def read_value(type: InputType, given: Any, scratch: ExitStack) -> Any:
     if type in ("latent", "vector"):
         array = _read_npy(given) if stored else given
         return (tensor if type == "latent" else as_array)(f"the {type}", array)
+    if type == "lora" and isinstance(given, bytes):
+        return LoraFile(_spill(given, scratch), hashlib.sha256(given).hexdigest(), temporary=True)
     if type == "lora":
-        path = _spill(given, scratch) if isinstance(given, bytes) else as_path(given)
-        return LoraFile(path, file_digest(path))
+        return LoraFile(as_path(given), file_digest(given), temporary=False)
     if type == "activations":
         return Activations.load(given) if stored else checks.instance("it", given, Activations)
     return bare(
