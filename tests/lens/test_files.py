@@ -122,7 +122,7 @@ def test_a_printed_table_lines_up_and_gives_way_to_a_narrow_screen():
 
 
 def test_a_map_keeps_its_labels_apart():
-    marks = [Mark(x, y, Cell(f"<{n}>")) for n, (x, y) in enumerate([(0, 0)] + [(1, 1)] * 3)]
+    marks = [Mark(x, y, Cell(f"<{n}>")) for n, (x, y) in enumerate([(0, 0)] + [(1, 1)] * 4)]
     passage = Scatter("Map", marks).as_passage()
     lines = "".join(cell.text for cell in passage.cells).split("\n")
     assert (lines[0], lines[1], lines[19]) == ("<1>".rjust(76), "<2>".rjust(76), "<0>")

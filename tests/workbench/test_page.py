@@ -6,6 +6,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from logit_loom.server.workbench import app
+from logit_loom.server.workbench.state import describe_model
 from tests.support.tiny import LONG, write_tiny
 
 expect.set_options(timeout=60_000)
@@ -103,6 +105,52 @@ def test_from_prompt_to_fork_to_edit_to_compare(serve, visit, tiny_path, tmp_pat
     click(page, "Add")
     expect(page.get_by_role("alert")).to_contain_text("from 0 to 1, not 7")
     expect(page.locator("#stack li")).to_have_count(2)
+
+
+def test_moving_contrasting_and_pruning(serve, visit, tiny_path):
+    lens, url = serve(tiny_path)
+    page = visit(url)
+    page.fill("#tokens", "3")
+    click(page, "One, two, three,")
+    out = lens.generate("One, two, three,", max_tokens=3)
+    prefix = [it.token for it in (*out.prompt, out.generated[0])]
+    chosen, heading = page.locator("#tree .chosen"), page.locator("#attribution h2")
+    chosen.press("ArrowRight")
+    expect(heading).to_contain_text(f"+{lens.explain(prefix).difference:.2f} logits")
+    assert ids(chosen) == [out.generated[1].token]
+
+    page.locator("#alternatives .link").last.click()
+    why = lens.explain(prefix, against=out.generated[1].alternatives[-1][0])
+    expect(heading).to_contain_text(f"+{why.difference:.2f} logits")
+
+    page.select_option("#shade", "entropy")
+    heat = page.locator("#lens td").first.evaluate("it => it.style.getPropertyValue('--heat')")
+    entropy = lens.trace(prefix).layers[-1].entropy[0]
+    assert float(heat.removesuffix("%")) == pytest.approx(100 * entropy / 8, abs=0.2)
+
+    page.locator("#alternatives .alternative").last.click()
+    click(page, "Remove this fork")
+    expect(page.locator("#tree li")).to_have_count(1)
+    assert ids(chosen) == [out.generated[1].token]
+
+    click(page, "blocks")
+    page.locator("#ranking button").first.click()
+    expect(page.locator("#ranking")).to_contain_text("edits have changed since")
+
+    page.route("**/api/run", lambda route: route.abort())
+    click(page, "Generate")
+    expect(page.get_by_role("alert")).to_contain_text("still running?")
+
+
+def test_the_map_of_a_large_model_fits_its_column(serve, visit, tiny_path, monkeypatch):
+    def large(lens):
+        blocks = [{"head": 64, "neuron": 18432}] + [{"head": 64, "expert": 128}] * 3
+        return {**describe_model(lens), "blocks": blocks}
+
+    monkeypatch.setattr(app, "describe_model", large)
+    page = visit(serve(tiny_path)[1])
+    expect(page.locator("#map td .cell")).to_have_count(4 * 64 + 12 + 3 * 128)
+    assert page.locator("#map").evaluate("it => it.scrollWidth - it.clientWidth") == 0
 
 
 def test_model_text_is_never_markup_and_a_job_can_be_cancelled(serve, visit, tmp_path):

@@ -79,7 +79,7 @@ class Scatter(NamedTuple):
         taken: set[tuple[int, int]] = set()
         found = []
         for column, line, (_, _, label) in zip(across, down, self.marks, strict=True):
-            for near in (line, max(line - 1, 0), min(line + 1, lines - 1)):
+            for near in (min(max(line + step, 0), lines - 1) for step in (0, -1, 1, -2, 2)):
                 needed = {(near, column + n) for n in range(len(label.text) + 1)}
                 if fits := taken.isdisjoint(needed):
                     taken |= needed

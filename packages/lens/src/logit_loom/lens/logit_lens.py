@@ -55,12 +55,13 @@ class Trace(Result, frozen=True):
 
     def figures(self) -> Iterable[Figure]:
         def cell(layer: Layer, at: int) -> Cell:
-            text = shown(self.pieces[layer.tokens[at][0]])[:12]
-            return Cell(text, float(np.exp(layer.logprobs[at][0])))
+            token, share = layer.tokens[at][0], math.exp(layer.logprobs[at][0])
+            final = token == self.layers[-1].tokens[at][0]
+            return Cell(shown(self.pieces[token])[:12], share if final else -share / 2)
 
         positions = range(len(self.tokens))[-_POSITIONS_SHOWN:]
         columns = [shown(self.pieces[self.tokens[at]])[:12] for at in positions]
-        title = "The best token after each block, coloured by its probability"
+        title = "The best next token after each block"
         if positions[0]:
             title += f", at the last {len(positions)} of {len(self.tokens)} positions"
         rows: list[list[Cell | str]] = [

@@ -10,7 +10,7 @@ const FULL_ENTROPY = 8;
 const SHADES = {
   probability: {
     heat: ({ share, final }) => (final ? share : -0.45 * share),
-    key: () => legend("", [[0.7, "already the final answer"], [-0.35, "another token"], [0, "paler is less sure"]]),
+    key: () => legend("", [[0.7, "already the final answer"], [-0.35, "another token"], [0, "fainter is less sure"]]),
   },
   entropy: {
     heat: ({ entropy }) => -entropy / FULL_ENTROPY,
@@ -87,6 +87,7 @@ export function drawAttribution(explanation, push) {
       h("button.link", { label: `Zero ${name}`, onclick: () => push(name) }, "zero"),
     );
   const totals = Object.entries({ ...parts, remainder }).map(([name, it]) => `${name} ${signed(it)}`);
+  const key = legend("", [[0.7, `for ${shown(pieces[token])}`], [-0.7, `for ${shown(pieces[rival])}`]]);
   const code = (id) => h("code", {}, shown(pieces[id]));
   fill(
     $("attribution"),
@@ -105,8 +106,7 @@ export function drawAttribution(explanation, push) {
         units.slice(0, LISTED).map((it) => unit(it)),
       ),
     ),
-    h("p.quiet.line", {}, totals.map((it) => h("span", {}, it))),
-    legend("", [[0.7, `for ${shown(pieces[token])}`], [-0.7, `for ${shown(pieces[rival])}`]]),
+    h("div.line.totals", {}, key, totals.map((it) => h("small", {}, it))),
   );
   drawAttention(gaze, explanation, heads, heads.find((it) => it.attention.length));
 }
@@ -124,4 +124,6 @@ function drawAttention(place, explanation, heads, head) {
     h("h3", {}, "Attention of ", h("select", { label: "Head", onchange }, options)),
     h("p.tokens", {}, weights.length ? weights : "This head is recurrent, and has no weights."),
   );
+  const strongest = weights[head.attention.indexOf(Math.max(...head.attention))];
+  if (strongest) place.lastChild.scrollTop = strongest.offsetTop - place.lastChild.clientHeight / 2;
 }

@@ -4,7 +4,7 @@ import { $, fill, h, legend, when } from "./dom.js";
 
 const GROUPS = 12;
 const RANKED = 5;
-const WIDEST = 16;
+const ACROSS = 36;
 
 /** How many neurons share a cell. */
 export const groupSize = (model) =>
@@ -12,6 +12,8 @@ export const groupSize = (model) =>
 
 /** `sweeps` holds the latest of each unit. A cell is known by the spelling of its edit. */
 export function drawMap(model, stack, sweeps, toggle) {
+  const units = unitsOf(model);
+  const widest = Math.min(Math.floor(ACROSS / units.length), 16);
   const measured = new Map();
   for (const { entries } of Object.values(sweeps)) {
     for (const it of entries) measured.set(it.edit, { ...it, heat: Math.sqrt(it.kl / entries[0].kl) });
@@ -33,7 +35,8 @@ export function drawMap(model, stack, sweeps, toggle) {
   /** Many heads or experts take several lines, so that the map never outgrows its column. */
   function across(unit) {
     const most = Math.max(...model.blocks.map((it) => it[unit] ?? 0));
-    return unit === "neuron" ? Math.ceil(most / groupSize(model)) : Math.ceil(most / Math.ceil(most / WIDEST));
+    const count = unit === "neuron" ? Math.ceil(most / groupSize(model)) : most;
+    return Math.ceil(count / Math.ceil(count / widest));
   }
 
   function cells(unit, block) {
@@ -45,14 +48,13 @@ export function drawMap(model, stack, sweeps, toggle) {
     return h("td", {}, grid);
   }
 
-  const units = unitsOf(model);
   const rows = model.blocks.map((_, block) =>
     h("tr", {}, h("th", {}, cell("skip", block, 0, 0)), units.map((unit) => cells(unit, block))),
   );
   const titles = ["block", ...units.map((it) => `${it}s`)].map((it) => h("th.quiet", {}, it));
   const key = measured.size > 0 && legend("Taking it away moves the prediction", [[0.1, "little"], [0.9, "most"]]);
   const tallest = Math.max(...model.blocks.flatMap((it) => [it.head ?? 0, it.expert ?? 0]));
-  fill($("map"), h(`table${when(tallest > WIDEST, "stacked")}`, {}, h("tr", {}, titles), rows.reverse()), key);
+  fill($("map"), h(`table${when(tallest > widest, "stacked")}`, {}, h("tr", {}, titles), rows.reverse()), key);
 }
 
 export const unitsOf = (model) =>
