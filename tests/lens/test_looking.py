@@ -8,6 +8,7 @@ import pytest
 
 from logit_loom.core import (
     Add,
+    CancellationToken,
     InvalidInput,
     ProjectOut,
     Replace,
@@ -130,7 +131,7 @@ def test_on_trained_weights(trained):
     assert trace.layers[27].tokens[-1] == np.argsort(-stopped)[:5].tolist()
     assert trace.layers[27].entropy[-1] == pytest.approx(-np.exp(stopped) @ stopped, abs=1e-3)
 
-    entry = trained.sweep(why.tokens, blocks=[23], last=True).entries[0]
+    entry = trained.sweep(why.tokens, blocks=23, last=True).entries[0]
     by_hand = Scale("head_output:23", 0, [entry.index])
     ablated = log_softmax(logits_after(trained.loom, why.tokens, by_hand))
     assert entry.kl == pytest.approx(np.exp(real) @ (real - ablated), abs=1e-5)
@@ -187,6 +188,17 @@ def test_a_sweeps_entry_is_the_ablation_made_by_hand(lens_on, kind, unit, count,
     assert sweep.by_perplexity()[0].perplexity == max(it.perplexity for it in sweep.entries)
 
 
+def test_only_the_experts_that_ran_are_missed(lens_on):
+    lens = lens_on("full-deepseek2")
+    ran = {(it.block, n) for it in lens.explain("x").stages for n in it.experts}
+    entries = lens.sweep("x", "experts", last=True).entries
+    assert {(it.block, it.index) for it in entries if it.kl} == ran
+    assert 0 < len(ran) < len(entries)
+    plain = logits_after(lens.loom, list(b"x"))
+    lens.edits.push(entries[-1].edit)
+    assert np.array_equal(logits_after(lens.loom, list(b"x"), *lens.edits.lowered().edits), plain)
+
+
 def test_a_pool_of_processes_gives_the_same_sweep(lens, monkeypatch, tmp_path):
     lens.edits.push("embed W a")
     alone = lens.sweep(PROMPT)
@@ -233,6 +245,10 @@ def test_generation_with_surprisal(lens):
         (lambda lens: lens.trace("x", top=0), "top must be"),
         (lambda lens: lens.explain("x", "cat"), "is 3 tokens, not one"),
         (lambda lens: lens.explain("xy", position=2), "from -2 to 1"),
+        (lambda lens: lens.explain("x", ""), "text is empty"),
+        (lambda lens: Lens("model.gguf"), "Lens.open"),
+        (lambda lens: lens.start(lens.trace("x")), "a job is a function"),
+        (lambda lens: lens.watched(CancellationToken()), "progress must be a function"),
         (lambda lens: lens.sweep("x"), "two tokens"),
         (lambda lens: lens.sweep("xy", "head"), "did you mean 'heads'"),
         (lambda lens: lens.sweep("xy", "experts"), "expert_weights sites"),

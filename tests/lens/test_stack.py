@@ -1,5 +1,6 @@
 """The edit stack, and jobs."""
 
+import re
 import threading
 from pathlib import Path
 
@@ -132,6 +133,14 @@ def test_the_stored_sample_opens(lens, tmp_path, encoding):
     lens.edits.restore(tmp_path / "edits.json")
     assert labels(lens) == [*EVERY_KIND[1:], "add v × -0.5", "project v"]
     assert lens.edits.lowered().biases == {ord("c"): -2, ord('"'): -np.inf}
+
+
+def test_a_snapshot_changed_by_hand_opens_without_its_digest(lens):
+    changed = SAMPLE.read_text().replace('"amount": -2.0', '"amount": -3')
+    with pytest.raises(Incompatible, match='delete its "digest"'):
+        Snapshot.from_json(changed)
+    lens.edits.restore(Snapshot.from_json(re.sub(r'"digest": "\w+",', "", changed)))
+    assert lens.edits.lowered().biases[ord("c")] == -3
 
 
 @pytest.mark.parametrize("kind", ["dense", "sliding-window"])

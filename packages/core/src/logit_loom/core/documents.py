@@ -72,7 +72,8 @@ class Document(Record, frozen=True, dict=True):
         if stated is not None and stated != document.digest:
             raise Incompatible(
                 f"this {cls.FORMAT} was changed after it was written: it states the digest "
-                f"{stated}, and its content has {document.digest}"
+                f"{stated}, and its content has {document.digest}; to accept a change that you "
+                'made, delete its "digest"'
             )
         return document
 

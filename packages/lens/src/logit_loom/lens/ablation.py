@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -108,15 +110,33 @@ def sweep_units(
 ) -> Sweep:
     if len(tokens) < 2 and not last:
         raise InvalidInput("perplexity needs two tokens or more; or score only the last position")
-    plan = list(_plan(subject, chosen_sites(subject, _SITES[unit], blocks), unit, group))
+    sites = chosen_sites(subject, _SITES[unit], blocks)
+    plan = list(_plan(subject, sites, unit, group))
+    idle = _idle_experts(subject, tokens, edits, sites, work) if unit == "experts" else set()
     experiment, spell = _Divergence(tokens, edits, last), Speller(subject, {}, files=False)
-    trials = [(), *(lower(subject, spell(text)[0]).edits for text, _, _ in plan)]
+    trials: list[Sequence[Edit]] = [()]
+    for text, block, index in plan:
+        trials.append(() if (block, index) in idle else lower(subject, spell(text)[0]).edits)
     (_, perplexity), *found = run_trials(
         subject, experiment, trials, len(trials), workers, f"Ablating {unit}", work
     )
     entries = [Ablation(*place, *measures) for place, measures in zip(plan, found, strict=True)]
     entries.sort(key=lambda entry: -entry.kl)
     return Sweep(tuple(tokens), unit, last, perplexity, tuple(entries))
+
+
+def _idle_experts(
+    subject: Subject, tokens: list[int], edits: Sequence[Edit], sites: list[Site], work: Work
+) -> set[tuple[int, int]]:
+    """Those that run for no token of the prompt, so that it takes no pass to know their effect."""
+    reader = Reader(subject.loom, len(tokens))
+    with closing(reader), reader.capture(sites) as seen:
+        reader.last(tokens, edits, work)
+    return {
+        (site.block or 0, expert)
+        for site in sites
+        for expert in np.flatnonzero(~seen[site].any(axis=0)).tolist()
+    }
 
 
 def _plan(
@@ -141,9 +161,10 @@ class _Divergence(NamedTuple):
 
     def prepare(self, reader: Reader) -> Callable[[Sequence[Edit], Work], tuple[float, float]]:
         first = len(self.tokens) - 1 if self.last else 0
-        usual = list(reader.read(self.tokens, self.edits, Work(), first=first))
-        shares = [np.exp(log_softmax(logits)) for logits in usual]
-        targets = [int(usual[0].argmax())] if self.last else self.tokens[1:]
+        # Read twice, so that only one copy of every position's logits is ever held.
+        usual = partial(reader.read, self.tokens, self.edits, Work(), first)
+        shares = [np.exp(log_softmax(logits)) for logits in usual()]
+        targets = [int(shares[0].argmax())] if self.last else self.tokens[1:]
 
         def rate(lines: Iterable[Logits]) -> tuple[float, float]:
             """The mean cross-entropy with the usual predictions, and the perplexity."""
@@ -158,7 +179,7 @@ class _Divergence(NamedTuple):
                 surprisal += 0 if target is None else normaliser - target
             return cross / len(shares), math.exp(min(surprisal / len(targets), 700))
 
-        entropy, perplexity = rate(usual)
+        entropy, perplexity = rate(usual())
 
         def trial(more: Sequence[Edit], work: Work) -> tuple[float, float]:
             if not more:

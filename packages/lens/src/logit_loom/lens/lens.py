@@ -44,8 +44,8 @@ from .trained import Trained
 R = TypeVar("R", bound=Result)
 T = TypeVar("T")
 
-Blocks = str | Iterable[int]
-"""Numbers, or their spelling such as "12,20" or "10-19"."""
+Blocks = int | str | Iterable[int]
+"""One number or several, or their spelling such as "12,20" or "10-19"."""
 Form = Literal["model", "lora", "control-vector"]
 
 MAX_TOP = 100
@@ -60,6 +60,8 @@ class Lens:
     """
 
     def __init__(self, subject: Subject) -> None:
+        if not isinstance(subject, Subject):
+            raise InvalidInput(f"open a model with Lens.open({checks.show(subject)})")
         self.edits = EditStack(subject)
         self._subject = subject
         self._work = Work()
@@ -82,6 +84,7 @@ class Lens:
 
     def chat(self, message: str, system: str | None = None) -> list[int]:
         """A prompt in the chat template. An Ollama model's system prompt is the default."""
+        checks.instance("the message", message, str)
         turns = {"system": self.model.system if system is None else system, "user": message}
         given = (
             {"role": role, "content": text} for role, text in turns.items() if text is not None
@@ -277,6 +280,10 @@ class Lens:
         self, progress: Report | None = None, cancel: CancellationToken | None = None
     ) -> Self:
         """This lens on its stack as it is now, with calls that report and can be cancelled."""
+        if progress is not None and not callable(progress):
+            raise InvalidInput(f"progress must be a function, not {checks.show(progress)}")
+        if cancel is not None:
+            checks.instance("cancel", cancel, CancellationToken)
         twin = copy.copy(self)
         twin.edits, twin._work = self.edits.copy(), Work(progress, cancel)
         return twin
@@ -284,6 +291,8 @@ class Lens:
     def start(self, call: Callable[[Self], T]) -> Job[T]:
         """Run ``call(lens)`` in the background, on the stack as it is now. Jobs take turns."""
         self._subject.require_open()
+        if not callable(call):
+            raise InvalidInput("a job is a function of a lens, as in lambda own: own.sweep(text)")
         twin = self.watched()
         job = Job(self._executor, lambda work: call(twin.watched(work.report, work.cancel)))
         self._jobs.add(job)
@@ -337,9 +346,9 @@ class Lens:
 def _blocks(blocks: Blocks | None) -> list[int] | None:
     if blocks is None:
         return None
-    listed = checks.sequence(
-        "blocks", indices(blocks) if isinstance(blocks, str) else blocks, MAX_BLOCKS
-    )
+    if isinstance(blocks, str | int):
+        blocks = indices(blocks) if isinstance(blocks, str) else [blocks]
+    listed = checks.sequence("blocks", blocks, MAX_BLOCKS)
     if not listed:
         raise InvalidInput("blocks is empty; name at least one")
     return sorted({checks.integer("a block", block, 0, MAX_BLOCKS - 1) for block in listed})

@@ -95,6 +95,8 @@ class Subject:
         if not isinstance(token, str):
             return checks.integer("a token id", token, 0, self.loom.info.vocabulary_size - 1)
         data, vocabulary = checks.utf8("a token", token), self.loom.backend.vocabulary
+        if not data:
+            raise InvalidInput("a token's text is empty; give its text, or # and its id")
         marked = [marker.token for marker in vocabulary.markers if marker.spelling == data]
         found = marked[:1] or vocabulary.tokenize(data, continues=True)
         if len(found) != 1:
