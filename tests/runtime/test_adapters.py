@@ -1,5 +1,7 @@
 """LoRA adapters, against the same weights merged by hand."""
 
+import gc
+
 import gguf
 import numpy as np
 import pytest
@@ -190,3 +192,11 @@ def test_missing_truncated_and_changed_files(zoo, tmp_path):
         zoo("dense").score([1, 2], steering=lora)
     with pytest.raises(InvalidInput, match="truncated"):
         zoo("dense").score([1, 2], steering=Lora(path))
+
+
+def test_an_adapter_of_a_strength_that_was_used_once_is_freed(zoo, pair):
+    for scale in (0.123, 0.456):
+        zoo("dense").complete([1], max_tokens=1, steering=Lora(pair[0].path, scale))
+    gc.collect()
+    held = [value for it in gc.get_objects() if type(it) is dict for value in list(it.values())]
+    assert not [it for it in held if type(it) is Lora and it.scale == 0.123]

@@ -69,9 +69,15 @@ class Steering(Record, frozen=True, dict=True, kw_only=True, tag_field="kind"):
         """What happens at the ``index``-th of its positions, with no scope of its own."""
         return self._unscoped
 
-    @cached_property
+    @property
     def _unscoped(self) -> Self:
-        return self if self.positions == "all" else self._with(positions="all")
+        # Never cached on itself: the collector does not track a record of scalars, and it
+        # would never be freed.
+        return self if self.positions == "all" else self._everywhere
+
+    @cached_property
+    def _everywhere(self) -> Self:
+        return self._with(positions="all")
 
     def _with(self, **changes: object) -> Self:
         return type(self)(**{**msgspec.structs.asdict(self), **changes})
