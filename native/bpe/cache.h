@@ -185,15 +185,35 @@ INLINE bool recall(struct cache *cache, query *q) {
     return job->count;
 }
 
-INLINE void remember(struct cache *cache, const query *q) {
-    const bpe_job *job = &q->job;
-    if (job->size <= KEY_BYTES && job->count <= ENTRY_TOKENS) {
-        write_entry(q->home, q->key, job->ids, job->count);
-    } else if (fits_shelf(job->size, job->count)) {
-        size_t turn = atomic_fetch_add_explicit(&cache->shelves_used, 1, memory_order_relaxed);
-        uint32_t pointer[ENTRY_TOKENS] = {(uint32_t)(turn % cache->shelf_count)};
-        write_shelf(cache->shelves + *pointer, job, q->kind);
-        write_entry(q->home, q->key, pointer, 0);
+INLINE bool fits_entry(const bpe_job *job) {
+    return job->size <= KEY_BYTES && job->count <= ENTRY_TOKENS;
+}
+
+/* Many at once, since each turn at `shelves_used` takes its line away from the other threads. */
+INLINE void remember(struct cache *cache, const query *const *queries, size_t count) {
+    size_t needed = 0;
+    for (size_t i = 0; i < count; i++) {
+        const bpe_job *job = &queries[i]->job;
+        __builtin_prefetch(queries[i]->home, 1);
+        needed += !fits_entry(job) && fits_shelf(job->size, job->count);
+    }
+    size_t turn = 0;
+    if (needed)
+        turn = atomic_fetch_add_explicit(&cache->shelves_used, needed, memory_order_relaxed) %
+               cache->shelf_count;
+    for (size_t at = turn; at < MIN(turn + needed, cache->shelf_count); at++) {
+        __builtin_prefetch(cache->shelves + at, 1);
+        __builtin_prefetch((const uint8_t *)(cache->shelves + at) + sizeof(line), 1);
+    }
+    for (size_t i = 0; i < count; i++) {
+        const query *q = queries[i];
+        if (fits_entry(&q->job)) {
+            write_entry(q->home, q->key, q->job.ids, q->job.count);
+        } else if (fits_shelf(q->job.size, q->job.count)) {
+            write_shelf(cache->shelves + turn, &q->job, q->kind);
+            write_entry(q->home, q->key, (uint32_t[ENTRY_TOKENS]){(uint32_t)turn}, 0);
+            if (++turn == cache->shelf_count) turn = 0;
+        }
     }
 }
 

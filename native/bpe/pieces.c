@@ -40,12 +40,15 @@ static bool finish_fragments(fragments *f) {
     bpe_job *unknown[MAX_FRAGMENTS];
     size_t count = recall_fragments(f, unknown);
     if (!f->tokenizer->merge(f->tokenizer, unknown, count)) return false;
-    for (size_t i = 0, next = 0; i < f->count; i++) {
+    const query *fresh[MAX_FRAGMENTS];
+    size_t fresh_count = 0;
+    for (size_t i = 0, next = 0; next < count; i++) {
+        if (unknown[next] != &f->queries[i].job) continue;
+        if (is_cached_apart(unknown[next++], f->owners[i])) fresh[fresh_count++] = f->queries + i;
+    }
+    remember(f->tokenizer->cache, fresh, fresh_count);
+    for (size_t i = 0; i < f->count; i++) {
         bpe_job *fragment = &f->queries[i].job, *owner = f->owners[i];
-        if (next < count && unknown[next] == fragment) {
-            if (is_cached_apart(fragment, owner)) remember(f->tokenizer->cache, f->queries + i);
-            next++;
-        }
         uint32_t *out = owner->ids + owner->count;
         for (uint32_t at = 0; out != fragment->ids && at < fragment->count; at++)
             out[at] = fragment->ids[at];
@@ -96,6 +99,8 @@ bpe_status resolve(const bpe *tokenizer, query *pieces, size_t count, const uint
         if (!add_fragments(&f, &pieces[i].job)) return BPE_NO_MEMORY;
     }
     if (!finish_fragments(&f)) return BPE_NO_MEMORY;
-    for (size_t i = 0; i < count; i++) remember(tokenizer->cache, pieces + i);
+    const query *fresh[MAX_PENDING];
+    for (size_t i = 0; i < count; i++) fresh[i] = pieces + i;
+    remember(tokenizer->cache, fresh, count);
     return BPE_OK;
 }
