@@ -66,7 +66,7 @@ def chat_tokens(
         if unused := sorted(given.keys() - names):
             raise Unsupported(
                 f"the chat template makes no use of {', '.join(unused)}; "
-                "leave that out, or pass a template= that uses it"
+                "leave that out, or give a template that does"
             )
         if end and end not in text:
             raise Unsupported(

@@ -130,9 +130,9 @@ class TextPlan(Document, frozen=True, kw_only=True):
         for name, kind in (("chat", Chat), ("sampling", Sampling), ("constraint", Constraint)):
             if getattr(self, name) is not None:
                 self._check(name, checks.instance, kind)
-        for name, high in (("max_tokens", 2**53 - 1), ("context", MAX_CONTEXT)):
+        for name, low, high in (("max_tokens", 0, 2**53 - 1), ("context", 1, MAX_CONTEXT)):
             if getattr(self, name) is not None:
-                self._check(name, checks.integer, name == "context", high)
+                self._check(name, checks.integer, low, high)
         self._check("restore", _path)
         if not isinstance(self.checkpoint, bool):
             self._check("checkpoint", _path)

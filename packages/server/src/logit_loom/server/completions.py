@@ -25,8 +25,10 @@ def complete(service: Service, body: object) -> Choices:
     sampling = request.sampling(loom.info.end_tokens)
     constraint = request.constraint or request.response_format.constraint(None)
     writers, positions = [], 0
-    for prompt in given:
-        tokens = service.tokens(prompt, "prompt", special=request.special)
+    for index, prompt in enumerate(given):
+        if not (tokens := service.tokens(prompt, "prompt", special=request.special)):
+            message = f"prompt {index} is empty, and no BOS token begins it; give some text"
+            raise Refusal(message, "invalid_value", param="prompt")
         service.require_room(len(tokens), "prompt", to_generate=max_tokens > 0)
         positions += min(max_tokens, service.context) + len(tokens) * request.echo
         spelled = loom.detokenize(tokens).decode(errors="replace")

@@ -48,7 +48,7 @@ class Steer(Record, frozen=True):
 
 
 class StreamOptions(Record, frozen=True):
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
 class NamedSchema(Record, frozen=True):
