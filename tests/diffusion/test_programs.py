@@ -224,6 +224,7 @@ def test_a_fault_in_the_last_stage_is_found_before_the_first_runs(last, message)
         (lambda b, a: b.generate(plan(), references=None), "references must be a list"),
         (lambda b, a: b.resume(a.checkpoint, cfg=-1), "cfg must be a number"),
         (lambda b, a: b.build(), "has no output"),
+        (lambda b, a: ImageProgram.from_json({}), "JSON is text or bytes"),
         (lambda b, a: [b.output("x", a), b.input("y"), b.build()], "nothing uses the input 'y'"),
     ],
 )

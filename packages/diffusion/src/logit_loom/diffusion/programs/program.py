@@ -174,6 +174,8 @@ class ImageProgram(Document, frozen=True, kw_only=True):
 
     @classmethod
     def from_json(cls, data: str | bytes) -> Self:
+        if not isinstance(data, str | bytes | bytearray):
+            raise InvalidInput(f"a program's JSON is text or bytes, not {checks.show(data)}")
         text = data if isinstance(data, str) else decode_text(data, "the program")
         return cls.from_dict(parse_table(text.removeprefix("\ufeff"), "JSON", "the program"))
 
