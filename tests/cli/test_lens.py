@@ -127,11 +127,11 @@ def test_a_terminal_gets_our_colours_and_none_of_the_models(tmp_path):
         tensors["output.weight"][0, 0] = 99
 
     path, (ours, theirs) = write_tiny(tmp_path / "m.gguf", edit=bend), pty.openpty()
-    variables = {**os.environ, "TERM": "xterm-256color", "COLUMNS": "150", "NO_COLOR": ""}
+    variables = {**os.environ, "TERM": "xterm-256color", "COLUMNS": "100", "NO_COLOR": ""}
     terminal = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     with subprocess.Popen([*LOOM, "prompt", path], env=variables, **terminal) as process:
         os.close(theirs)
-        os.write(ours, b"inspect\nstats output\nquit\n")
+        os.write(ours, b"inspect\nstats output\ntrace " + b"x" * 32 + b"\nquit\n")
         shown = b""
         with suppress(OSError):
             while chunk := os.read(ours, 2**16):
@@ -141,6 +141,7 @@ def test_a_terminal_gets_our_colours_and_none_of_the_models(tmp_path):
     assert b"lens> " in shown
     assert b"[bold]\\x1b]0;title\\x07" in shown
     assert b";48;" in shown
+    assert b"columns have no room" in shown
 
 
 def test_web_serves_on_loopback_until_interrupted(loom, tiny_path):

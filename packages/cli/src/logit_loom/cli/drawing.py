@@ -18,7 +18,7 @@ def draw(result: "Result", as_json: bool) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    from logit_loom.lens.figures import Passage, Scatter, as_cell, printable
+    from logit_loom.lens.figures import Passage, Scatter, Table, as_cell, printable
 
     def text(given: "Cell | str") -> Text:
         """Never markup, and with no control sequence of the model's."""
@@ -32,11 +32,11 @@ def draw(result: "Result", as_json: bool) -> None:
         return
     for given in result.figures():
         figure = given.as_passage() if isinstance(given, Scatter) else given
+        figure = figure.within(console.width) if isinstance(figure, Table) else figure
         console.print(text(figure.title), style="bold")
         if isinstance(figure, Passage):
             console.print(Text().join(map(text, figure.cells)), end="\n\n")
             continue
-        figure = figure.within(console.width)
         grid = table.Table(box=None, pad_edge=False, show_header=bool(figure.columns))
         for name, numeric in zip_longest(figure.columns, figure.numeric):
             grid.add_column(
