@@ -55,6 +55,14 @@ def failure(worker, plan=None, **given):
     return caught.value
 
 
+def test_a_plan_with_no_digest_is_rejected():
+    class Odd(Join, frozen=True):
+        weight: float = 0.0
+
+    failed = failure(Joiner(), Odd(weight=float("nan")))
+    assert (failed.failure, failed.receipt.plan) == ("rejected", None)
+
+
 def test_a_job_writes_its_outputs_and_accounts_for_them():
     buffers = blanks()
     outputs = {name: Output(buffer) for name, buffer in buffers.items()}

@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
-from .errors import InvalidInput
+from .errors import Incompatible, InvalidInput
 
 MAX_TOKEN = 2**31 - 1
 
@@ -92,6 +92,17 @@ def label(name: str, value: object) -> str:
     if not 1 <= len(utf8(name, text)) <= 1024:
         raise InvalidInput(f"{name} must be 1 to 1024 bytes, not {show(value)}")
     return text
+
+
+def version(what: str, stated: object, known: int) -> None:
+    if stated != known:
+        newer = isinstance(stated, int) and stated > known
+        hint = (
+            "a newer file needs a newer Logit Loom" if newer else f"write it as the number {known}"
+        )
+        raise Incompatible(
+            f"this {what} has version {show(stated)} and this release reads version {known}; {hint}"
+        )
 
 
 def one_of(name: str, value: object, known: Collection[str]) -> str:

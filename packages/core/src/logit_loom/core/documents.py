@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 import msgspec
 
+from . import checks
 from .digests import digest, to_plain
 from .errors import Incompatible, InvalidInput
 from .files import StrPath, atomic_write, read_bytes
@@ -59,12 +60,8 @@ class Document(Record, frozen=True, dict=True):
             raise InvalidInput(f"not a {cls.FORMAT} document: invalid JSON ({error})") from None
         if not isinstance(fields, dict) or fields.pop("format", None) != cls.FORMAT:
             raise InvalidInput(f'not a {cls.FORMAT} document: "format" must be "{cls.FORMAT}"')
-        version, stated = fields.pop("version", None), fields.pop("digest", None)
-        if version != cls.VERSION:
-            raise Incompatible(
-                f"this {cls.FORMAT} has version {version!r} and this release reads version "
-                f"{cls.VERSION}; a newer file needs a newer Logit Loom"
-            )
+        checks.version(cls.FORMAT, fields.pop("version", None), cls.VERSION)
+        stated = fields.pop("digest", None)
         try:
             document = msgspec.convert(fields, cls, strict=False, str_keys=True)
         except (ValueError, msgspec.ValidationError) as error:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from . import checks
-from .errors import Incompatible, InvalidInput
+from .errors import InvalidInput
 from .files import StrPath, as_path, read_bytes
 
 MAX_TYPED_BYTES = 256 * 2**20
@@ -89,11 +89,7 @@ def without_envelope(data: object, format: str, version: int, what: str) -> dict
     fields = dict(data)
     if (stated := fields.pop("format", format)) != format:
         raise InvalidInput(f"this is a {checks.show(stated)}, not a {format}")
-    if (stated := fields.pop("version", version)) != version:
-        raise Incompatible(
-            f"this {what} has version {checks.show(stated)} and this release reads version "
-            f"{version}; a newer file needs a newer Logit Loom"
-        )
+    checks.version(what, fields.pop("version", version), version)
     return fields
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from logit_loom.core import CancellationToken, Poisoned, checks
-from logit_loom.core.documents import Document
 
 from .buffers import Buffer, Loan, content_of
 from .job import Job
@@ -17,7 +16,8 @@ from .receipts import Cleanup, JobFailed, JobReceipt, classify, describe
 
 class Attempt:
     def __init__(self) -> None:
-        self.plan: Document | None = None
+        self.plan: str | None = None
+        """Its digest, once it has been read."""
         self.poison: str | None = None
         """Why the worker cannot be used again, if it cannot."""
         self._loan = Loan()
@@ -111,7 +111,7 @@ class Attempt:
         if self._cleanup.outcome == "failed":
             messages[-1] = f"its cleanup failed: {messages[-1]}"
         return JobReceipt(
-            plan=None if self.plan is None else self.plan.digest,
+            plan=self.plan,
             inputs=dict(self._loan.contents),
             outputs={name: content_of(data) for name, data in outputs.items()},
             outcome="poisoned" if self.poison else failure or "succeeded",

@@ -147,7 +147,8 @@ class Executor(ABC, Generic[Plan]):
         with self.__exclusive(), closing(Attempt()) as attempt:
             with attempt.noting():
                 attempt.borrow(inputs, outputs)
-                attempt.plan = plan = self.__read(plan)
+                plan = self.__read(plan)
+                attempt.plan = plan.digest
                 self.__require_sound()
                 self.perform(plan, attempt.begin(limit, cancel))
             attempt.poison = self.__poison or attempt.poison

@@ -111,11 +111,7 @@ def _unpack(form: str, data: bytes, kind: type[Record]) -> Any:
         raise InvalidInput(f"not a {form}: invalid MessagePack ({error})") from None
     if not isinstance(fields, dict) or fields.pop("format", None) != form:
         raise InvalidInput(f'not a {form}: "format" must be "{form}"')
-    if (version := fields.pop("version", None)) != VERSION:
-        raise Incompatible(
-            f"this {form} has version {checks.show(version)} and this release reads version "
-            f"{VERSION}; a newer one needs a newer Logit Loom"
-        )
+    checks.version(form, fields.pop("version", None), VERSION)
     try:
         return msgspec.convert(fields, kind, builtin_types=(bytes,))
     except msgspec.ValidationError as error:
