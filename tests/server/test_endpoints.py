@@ -1,6 +1,8 @@
 """Models, tokens, embeddings, plans and metrics."""
 
+import hashlib
 import json
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -8,6 +10,7 @@ import pytest
 
 from logit_loom.core import ControlVector, Receipt, Sampling, Unsupported
 from logit_loom.runtime import Loom, TextPlan
+from logit_loom.server.receipts import EmbeddingReceipt
 from tests.server.serving import HI, SAMPLED, health, metric, serving
 from tests.support.faults import Hooked
 from tests.support.tiny import BOS
@@ -42,6 +45,17 @@ def test_embeddings(site, model, options):
     assert answer.usage.prompt_tokens == 602
     ids = site.api.embeddings.create(model="tiny", input=list("é".encode()), **options)
     assert ids.data[0].embedding == pytest.approx(answer.data[2].embedding, abs=1e-6)
+
+
+def test_embeddings_have_a_receipt(site, model):
+    answer = site.web.post("/v1/embeddings", json={"input": ["xy", "c"], "receipt": True}).json()
+    assert site.web.get(f"/v1/receipts/{answer['id']}").json()["data"] == [answer["receipt"]]
+    receipt = EmbeddingReceipt.from_json(json.dumps(answer["receipt"]))
+    vectors = np.array([it["embedding"] for it in answer["data"]], "<f4")
+    assert receipt.vectors == hashlib.sha256(vectors).hexdigest()
+    assert (receipt.identity, receipt.inputs) == (model.info.identity, ((120, 121), (99,)))
+    stored = EmbeddingReceipt.load(Path(__file__).parents[1] / "data/embedding-receipt-1.json")
+    assert stored.inputs == receipt.inputs
 
 
 def test_an_encoder_serves_embeddings_alone(tiny):

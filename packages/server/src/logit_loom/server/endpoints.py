@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+import hashlib
+import secrets
 from collections.abc import Callable
 
 import msgspec
@@ -24,6 +26,7 @@ from .parameters import (
     refuse_patterns,
     require_few_logprobs,
 )
+from .receipts import EmbeddingReceipt
 from .service import Service
 
 MAX_CAPTURES = 16
@@ -59,26 +62,48 @@ async def embed(service: Service, body: object) -> Data:
         message = f"the parameter 'dimensions' is not supported: this model's vectors have {width}"
         raise Refusal(message, "unsupported_parameter", param="dimensions")
     groups = await asyncio.to_thread(_texts_in_groups, service, prompts("input", request.input))
+    pooling = loom.info.pooling or "mean"
 
     def work(step: Callable[[], None], cancel: CancellationToken) -> np.ndarray:
         vectors = []
         for group in groups:
-            vectors.append(loom.embed(group, cancel=cancel))
+            vectors.append(loom.embed(group, pooling=pooling, cancel=cancel))
             step()
         return np.concatenate(vectors).astype("<f4")
 
-    packed = request.encoding_format == "base64"
+    vectors, packed = await service.aside(work), request.encoding_format == "base64"
     data = [
         {
             "object": "embedding",
             "index": index,
             "embedding": base64.b64encode(vector.tobytes()).decode() if packed else vector.tolist(),
         }
-        for index, vector in enumerate(await service.aside(work))
+        for index, vector in enumerate(vectors)
     ]
-    count = sum(len(tokens) for group in groups for tokens in group)
+    receipt = EmbeddingReceipt(
+        identity=loom.info.identity,
+        placement=loom.info.placement,
+        pooling=pooling,
+        inputs=tuple(tuple(tokens) for group in groups for tokens in group),
+        vectors=hashlib.sha256(vectors.tobytes()).hexdigest(),
+    )
+    id, store, count = (
+        f"embd-{secrets.token_hex(12)}",
+        service.receipts,
+        sum(map(len, receipt.inputs)),
+    )
+    store.keep(id, await asyncio.to_thread(store.encode, [receipt]))
     usage = {"prompt_tokens": count, "total_tokens": count}
-    return {"object": "list", "data": data, "model": service.settings.name, "usage": usage}
+    answer = {
+        "id": id,
+        "object": "list",
+        "data": data,
+        "model": service.settings.name,
+        "usage": usage,
+    }
+    if request.receipt:
+        answer["receipt"] = await asyncio.to_thread(receipt.to_dict)
+    return answer
 
 
 def _texts_in_groups(service: Service, texts: list[str | list[int]]) -> list[list[list[int]]]:

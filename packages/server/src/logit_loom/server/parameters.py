@@ -155,6 +155,7 @@ class Embed(Record, frozen=True):
     user: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    receipt: bool = False
 
 
 class Tokenize(Record, frozen=True):

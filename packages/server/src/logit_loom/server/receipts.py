@@ -5,9 +5,21 @@ from collections.abc import Iterable
 
 import msgspec
 
-from logit_loom.core import Receipt, checks
+from logit_loom.core import Document, Identity, Placement, checks
 
 from .errors import Refusal
+
+
+class EmbeddingReceipt(Document, frozen=True, kw_only=True):
+    FORMAT = "logit-loom/embedding-receipt"
+
+    identity: Identity
+    placement: Placement
+    pooling: str
+    inputs: tuple[tuple[int, ...], ...]
+    """The tokens of each text."""
+    vectors: str
+    """The SHA-256 of them all, in order, as little-endian float32."""
 
 
 class Receipts:
@@ -17,7 +29,7 @@ class Receipts:
         self._limit, self._size = limit, 0
         self._kept: OrderedDict[str, bytes] = OrderedDict()
 
-    def encode(self, receipts: Iterable[Receipt]) -> bytes:
+    def encode(self, receipts: Iterable[Document]) -> bytes:
         """The slow part of keeping some, which any thread may do."""
         return msgspec.json.encode([it.to_dict() for it in receipts]) if self._limit else b""
 
