@@ -33,7 +33,7 @@ else:
     PositionsField = int | str | tuple[int, ...]
 
 
-def _scale(name: str, value: object) -> float:
+def check_scale(name: str, value: object) -> float:
     return checks.number(name, value, -MAX_SCALE, MAX_SCALE)
 
 
@@ -140,7 +140,7 @@ class Add(Edit, frozen=True, tag="add"):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check("vector", as_array)
-        self._check("scale", _scale)
+        self._check("scale", check_scale)
         finite("the vector times its scale", self._step)
 
     @cached_property
@@ -169,7 +169,7 @@ class ProjectOut(Edit, frozen=True, tag="project-out"):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check("direction", as_array)
-        self._check("scale", _scale)
+        self._check("scale", check_scale)
         self._check("one_sided", checks.instance, bool)
         if not self.direction.values.any():
             raise InvalidInput("the direction is all zeros, so it points nowhere")
@@ -197,7 +197,7 @@ class Scale(Edit, frozen=True, tag="scale"):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check("factor", _scale)
+        self._check("factor", check_scale)
         self._check("indices", _indices)
 
     def check_row(self, site: Site, shape: tuple[int, ...]) -> None:
@@ -308,7 +308,7 @@ class Lora(Steering, frozen=True, tag="lora"):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check("scale", _scale)
+        self._check("scale", check_scale)
         if self.path is not None or self.sha256 is None:  # A receipt keeps the digest alone.
             self._check("path", lambda _, path: str(as_path(path).absolute()))
             self._check("sha256", lambda _, known: known or file_digest(self.path))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 from logit_loom.core import Add, InvalidInput, ProjectOut, Site, Unsupported, checks
 from logit_loom.core.arrays import as_array
 from logit_loom.core.documents import Record
-from logit_loom.core.edits import MAX_SCALE, Edit, SitesField
+from logit_loom.core.edits import Edit, SitesField, check_scale
 from logit_loom.core.positions import MAX_POSITIONS
 from logit_loom.core.sites import as_sites
 
@@ -24,10 +24,6 @@ if TYPE_CHECKING:  # What a caller may give, as opposed to what is kept and deco
 else:
     TokensField = str | tuple[str, ...] | None
     PlacesField = tuple[int, ...] | None
-
-
-def _scale(name: str, value: object) -> float:
-    return checks.number(name, value, -MAX_SCALE, MAX_SCALE)
 
 
 def _branch(name: str, value: object) -> str | None:
@@ -100,7 +96,7 @@ class ScaleBlock(Operation, frozen=True, tag="scale-block"):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check("scale", _scale)
+        self._check("scale", check_scale)
         if others := [site for site in self.sites if site.block is None]:
             raise InvalidInput(f"{others[0]} is not a block, so it has no contribution to scale")
 
@@ -150,7 +146,7 @@ class AddVector(Operation, frozen=True, tag="add"):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check("vector", _vector)
-        self._check("scale", _scale)
+        self._check("scale", check_scale)
 
     @property
     def donor_name(self) -> str | None:
@@ -170,7 +166,7 @@ class RemoveProjection(Operation, frozen=True, tag="project-out"):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check("direction", _vector)
-        self._check("scale", _scale)
+        self._check("scale", check_scale)
         self._check("one_sided", checks.instance, bool)
 
     @property
